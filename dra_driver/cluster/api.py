@@ -8,7 +8,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -18,11 +18,14 @@ from dra_driver.concurrency.waiting import Throttle
 from dra_driver.errors import PluginError, quoted
 
 Json = dict[str, Any]
+Item = TypeVar("Item")
 
 CORE = "/api/v1"
 RESOURCE = "/apis/resource.k8s.io/v1"
 
 _TIMEOUT = urllib3.Timeout(connect=3, read=5)
+_PAGE_TIMEOUT = urllib3.Timeout(connect=3, read=30)
+_PAGE_SIZE = 500
 _CONNECTIONS = 16
 _MAX_RETRY_AFTER = 60
 # RBAC's refusal has the same status and reason as any other 403.
@@ -45,6 +48,16 @@ class ApiRefusal(PluginError):
 
 class NoRole(ApiRefusal):
     """RBAC said no. An API server that is starting does so to all, until it has its roles."""
+
+
+class _ListMetadata(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    next_page: str = msgspec.field(default="", name="continue")
+
+
+class Page(msgspec.Struct, Generic[Item]):
+    metadata: _ListMetadata
+    items: list[Item]
 
 
 def path(group: str, *segments: str) -> str:
@@ -86,6 +99,24 @@ class Api:
         """Raises ApiRefusal or ApiUnavailable."""
         with self._response(method, url, body, query, _TIMEOUT) as response:
             return msgspec.json.decode(response.read(), type=Json)
+
+    def pages(
+        self, url: str, kind: type[Item], query: Mapping[str, str] | None = None
+    ) -> Iterator[Page[Item]]:
+        """One consistent list, a part at a time. Only the fields that `kind` has are decoded."""
+        query = {"limit": str(_PAGE_SIZE), **(query or {})}
+        while True:
+            with self._response("GET", url, None, query, _PAGE_TIMEOUT) as response:
+                page = msgspec.json.decode(response.read(), type=Page[kind])  # type: ignore[valid-type]
+            yield page
+            if not page.metadata.next_page:
+                return
+            query["continue"] = page.metadata.next_page
+
+    def items(
+        self, url: str, kind: type[Item], query: Mapping[str, str] | None = None
+    ) -> Iterator[Item]:
+        return (item for page in self.pages(url, kind, query) for item in page.items)
 
     def stream(self, url: str, query: Mapping[str, str], silence: float) -> Iterator[Json]:
         """The objects of a watch, until it ends or is silent for too long."""

@@ -79,10 +79,12 @@ class Informer(Generic[Kept]):
         return version
 
     def _list(self) -> str:
-        listing = self._api.request("GET", self._url, query=self._selector)
-        self._publish({item["metadata"]["uid"]: self._keep(item) for item in listing["items"]})
+        found = {}
+        for page in self._api.pages(self._url, Json, self._selector):
+            found.update({item["metadata"]["uid"]: self._keep(item) for item in page.items})
+        self._publish(found)
         self.on_listed.send()
-        return str(listing["metadata"]["resourceVersion"])
+        return page.metadata.resource_version
 
     def _publish(self, objects: dict[str, Kept | None]) -> None:
         self.by_uid = {uid: kept for uid, kept in objects.items() if kept is not None}

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from dra_driver.cluster.api import CORE, Api, ApiRefusal, Json, path
 from dra_driver.cluster.informer import Informer
 from dra_driver.errors import PluginError
 from dra_driver.problems import Problem
+from dra_driver.scheduling import cordons
 
 OLDEST_GOOD_KUBELET = (1, 34, 2)
 
@@ -21,6 +22,8 @@ class NodeFacts:
     """What is allocatable of each."""
     gpu_taints: Mapping[str, str]
     """The effect by key, of NVIDIA's taints that keep pods away."""
+    cordons: Mapping[str, str] = field(default_factory=dict)
+    """The operator's note, by the UUID of each GPU that is out of service."""
 
 
 class OwnNode(Informer[NodeFacts]):
@@ -29,13 +32,20 @@ class OwnNode(Informer[NodeFacts]):
         self.name = name
 
     def labels(self) -> Mapping[str, str]:
+        return self.facts().labels
+
+    def facts(self) -> NodeFacts:
         for facts in self.current().values():
-            return facts.labels
+            return facts
         raise PluginError(f"The cluster has no node {self.name}.", "Check --node-name.")
 
     def last_labels(self) -> Mapping[str, str]:
         """Also during an outage."""
         return next((facts.labels for facts in self.by_uid.values()), None) or self.labels()
+
+    def cordons(self) -> Mapping[str, str]:
+        """Also during an outage. Raises until the Node has been seen, rather than guess none."""
+        return (next(iter(self.by_uid.values()), None) or self.facts()).cordons
 
     def cluster_has_node(self, label_selector: str) -> bool:
         query = {"labelSelector": label_selector, "limit": "1"}
@@ -79,4 +89,5 @@ def _reduce(node: Json) -> NodeFacts:
             for taint in node.get("spec", {}).get("taints", [])
             if taint["key"].startswith("nvidia.com/") and taint["effect"] != "PreferNoSchedule"
         },
+        cordons.read(node["metadata"].get("annotations", {})),
     )

@@ -17,6 +17,10 @@ _WITH_WRONG_UNIT = re.compile(r"(\d{1,30}(?:\.\d{1,30})?) ?([KMGT])i?B?", re.IGN
 
 def parse(quantity: str | float) -> int:
     """The value, rounded down. Raises ValueError with a hint if it is not a quantity."""
+    return int(exact(quantity))
+
+
+def exact(quantity: str | float) -> Fraction:
     text = str(quantity).strip()
     if not (match := _QUANTITY.fullmatch(text)):
         if near := _WITH_WRONG_UNIT.fullmatch(text):
@@ -25,9 +29,9 @@ def parse(quantity: str | float) -> int:
         raise ValueError("Write it like 10Gi or 512Mi")
     number, binary, exponent, decimal = match.groups()
     if binary:
-        return int(Fraction(number) * 2 ** _BINARY[binary])
+        return Fraction(number) * (1 << _BINARY[binary])
     power = int(exponent) if exponent else _DECIMAL[decimal]
-    return int(Fraction(number) * Fraction(10) ** power)
+    return Fraction(number) * Fraction(10) ** power
 
 
 def show(value: int) -> str:

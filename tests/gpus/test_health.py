@@ -262,5 +262,5 @@ def test_without_taints_in_the_cluster_a_broken_gpu_is_withdrawn(bench):
     bench.hear(119)
     bench.health.check()
 
-    devices = WantedDevices(status, offers, features, Problems()).devices()
+    devices = WantedDevices(status, offers, features, Problems(), cordoned=set).devices()
     assert [device["name"] for device in devices] == ["gpu-1"]

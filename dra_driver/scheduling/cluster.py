@@ -1,0 +1,87 @@
+"""The cluster at one moment, and what a pod still needs of it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from dra_driver.scheduling.objects import Node, Pod
+from dra_driver.scheduling.pools import Pool
+from dra_driver.scheduling.resources import (
+    Choice,
+    DeviceClaim,
+    DeviceClass,
+    Request,
+    ResourceClaim,
+    Result,
+)
+from dra_driver.scheduling.room import amount
+
+IMPLICIT_RESOURCE = "deviceclass.resource.kubernetes.io/"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Each mapping goes by name, with `namespace/` before it if it has one."""
+
+    nodes: Mapping[str, Node]
+    pods: Collection[Pod]
+    claims: Mapping[str, ResourceClaim]
+    classes: Mapping[str, DeviceClass]
+    pools: Mapping[str, Pool]
+
+    def pods_on(self, node: str) -> list[Pod]:
+        return self._pods_by_node.get(node, [])
+
+    def claims_on(self, node: str) -> list[ResourceClaim]:
+        return self._claims_by_node.get(node, [])
+
+    def held_on(self, node: str) -> list[Result]:
+        return [result for claim in self.claims_on(node) for result in claim.held]
+
+    def claims_of(self, pod: Pod) -> list[ResourceClaim]:
+        """Those that exist."""
+        return [self.claims[key] for key in pod.claim_keys if key in self.claims]
+
+    def classes_by_resource(self, node: Node | None = None) -> dict[str, str]:
+        """The extended resources that DRA serves. A device plugin's take precedence on its node."""
+        taken = node.status.allocatable if node else {}
+        return {name: each for name, each in self._classes_by_resource.items() if name not in taken}
+
+    def wanted_by(self, pod: Pod, node: Node | None = None) -> list[DeviceClaim]:
+        """What the scheduler has yet to allocate, with the claim that it makes for `limits`."""
+        claims = self.claims_of(pod)
+        wanted = [each.spec.devices for each in claims if each.status.allocation is None]
+        if pod.status.extended_resource_claim_status:
+            return wanted
+        classes = self.classes_by_resource(node)
+        requests = [
+            Request(f"{resource} of {container.name}", Choice(classes[resource], count=count))
+            for container in pod.spec.init_containers + pod.spec.containers
+            for resource, text in container.resources.requests.items()
+            if resource in classes and (count := amount(text))
+        ]
+        return wanted + ([DeviceClaim(requests)] if requests else [])
+
+    @cached_property
+    def _classes_by_resource(self) -> dict[str, str]:
+        # Of two classes with one resource the newer wins, and then the first by name.
+        ordered = sorted(self.classes.values(), key=lambda each: each.key, reverse=True)
+        ordered.sort(key=lambda each: str(each.metadata.creation_timestamp))
+        named = {name: each.key for each in ordered if (name := each.spec.extended_resource_name)}
+        return named | {IMPLICIT_RESOURCE + name: name for name in self.classes}
+
+    @cached_property
+    def _pods_by_node(self) -> dict[str, list[Pod]]:
+        by_node = defaultdict(list)
+        for pod in self.pods:
+            by_node[pod.spec.node_name].append(pod)
+        return by_node
+
+    @cached_property
+    def _claims_by_node(self) -> dict[str, list[ResourceClaim]]:
+        by_node = defaultdict(list)
+        for claim in self.claims.values():
+            if held := claim.held:
+                by_node[held[0].pool].append(claim)
+        return by_node

@@ -1,0 +1,96 @@
+"""What is left of a node's devices, their capacities and their counters."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from dra_driver.config import quantity
+from dra_driver.scheduling.pools import Pool
+from dra_driver.scheduling.resources import Capacity, Device, Result, unqualified
+
+Amounts = Mapping[str, int]
+
+amount = lru_cache(maxsize=4096)(quantity.parse)
+
+
+class Room:
+    def __init__(self, pool: Pool, held: Iterable[Result]) -> None:
+        self._counters = dict(pool.counters)
+        self._holders: Counter[str] = Counter()
+        self._consumed: Counter[tuple[str, str]] = Counter()
+        for result in held:
+            if device := pool.devices.get(result.device):
+                self.take(device, _consumed_by(result, device))
+
+    def has(self, device: Device, amounts: Amounts) -> bool:
+        if self._holders[device.name]:
+            if not device.allow_multiple_allocations:
+                return False
+        elif any(self._counters.get(key, 0) < used for key, used in _counters_of(device)):
+            return False
+        return all(wanted <= self.left(device, name) for name, wanted in amounts.items())
+
+    def left(self, device: Device, capacity: str) -> int:
+        return amount(device.capacity[capacity].value) - self._consumed[device.name, capacity]
+
+    def take(self, device: Device, amounts: Amounts) -> None:
+        self._change(device, amounts, 1)
+
+    def give_back(self, device: Device, amounts: Amounts) -> None:
+        self._change(device, amounts, -1)
+
+    def _change(self, device: Device, amounts: Amounts, sign: int) -> None:
+        was_held = bool(self._holders[device.name])
+        self._holders[device.name] += sign
+        if was_held != bool(self._holders[device.name]):  # Counters go by device, not by share.
+            for key, used in _counters_of(device):
+                self._counters[key] = self._counters.get(key, 0) - sign * used
+        for name, used in amounts.items():
+            self._consumed[device.name, name] += sign * used
+
+
+def consumption(device: Device, requests: Mapping[str, str]) -> Amounts | None:
+    """What a request consumes of the device's capacities. None if the device can never give it."""
+    asked = {unqualified(name): amount(value) for name, value in requests.items()}
+    if not asked.keys() <= device.capacity.keys():
+        return None
+    if not device.allow_multiple_allocations:
+        is_enough = all(amount(device.capacity[name].value) >= n for name, n in asked.items())
+        return {} if is_enough else None
+    amounts = {}
+    for name, capacity in device.capacity.items():
+        rounded = _rounded(asked.get(name), capacity)
+        if rounded is None or rounded > amount(capacity.value):
+            return None
+        amounts[name] = rounded
+    return amounts
+
+
+def _rounded(asked: int | None, capacity: Capacity) -> int | None:
+    policy = capacity.request_policy
+    if asked is None:
+        return amount(policy.default if policy and policy.default else capacity.value)
+    if policy and policy.valid_values:
+        return min((n for n in map(amount, policy.valid_values) if n >= asked), default=None)
+    if policy and (valid := policy.valid_range):
+        least, step = amount(valid.min), amount(valid.step or "1")
+        asked = max(asked, least)
+        asked += -(asked - least) % step
+        return None if valid.max and asked > amount(valid.max) else asked
+    return asked
+
+
+def _consumed_by(result: Result, device: Device) -> Amounts:
+    if not device.allow_multiple_allocations:
+        return {}
+    if result.share_id is None:  # It was allocated while the device was offered whole.
+        return {name: amount(each.value) for name, each in device.capacity.items()}
+    return {unqualified(name): amount(used) for name, used in result.consumed_capacity.items()}
+
+
+def _counters_of(device: Device) -> list[tuple[tuple[str, str], int]]:
+    return [
+        ((use.counter_set, name), amount(counter.value))
+        for use in device.consumes_counters
+        for name, counter in use.counters.items()
+    ]
