@@ -8,7 +8,7 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -16,6 +16,9 @@ import urllib3
 
 from dra_driver.concurrency.waiting import Throttle
 from dra_driver.errors import PluginError, quoted
+
+if TYPE_CHECKING:
+    from kubernetes.client.configuration import Configuration
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
@@ -64,28 +67,35 @@ def path(group: str, *segments: str) -> str:
     return "/".join([group, *(quote(segment, safe="") for segment in segments)])
 
 
+def _log_in(kubeconfig: str | None) -> "Configuration":
+    # Slow to import, and the commands that need no cluster load this module too.
+    from kubernetes.client.configuration import Configuration
+    from kubernetes.config.incluster_config import load_incluster_config
+
+    login = Configuration()
+    try:
+        if kubeconfig:
+            # It brings OAuth and HTTP libraries that a plugin in a pod has no use for.
+            from kubernetes.config.kube_config import load_kube_config
+
+            load_kube_config(kubeconfig, client_configuration=login)
+        else:
+            load_incluster_config(login)
+    except Exception as error:  # It lets YAML, key and file errors through as they are.
+        raise PluginError(
+            f"Cannot log in to the API server: {quoted(error)}.",
+            "Run the plugin in a pod, or pass a valid --kubeconfig.",
+        ) from error
+    return login
+
+
 class Api:
-    def __init__(self, kubeconfig: str | None, throttle: Throttle) -> None:
-        # Slow to import, and the commands that need no cluster load this module too.
-        from kubernetes.client.configuration import Configuration
+    def __init__(self, login: "Configuration | str | None", throttle: Throttle) -> None:
+        """`login` may be the path of a kubeconfig, or None for the pod's service account."""
         from kubernetes.client.rest import RESTClientObject
-        from kubernetes.config.incluster_config import load_incluster_config
 
         self._throttle = throttle
-        self._login = Configuration()
-        try:
-            if kubeconfig:
-                # It brings OAuth and HTTP libraries that a plugin in a pod has no use for.
-                from kubernetes.config.kube_config import load_kube_config
-
-                load_kube_config(kubeconfig, client_configuration=self._login)
-            else:
-                load_incluster_config(self._login)
-        except Exception as error:  # It lets YAML, key and file errors through as they are.
-            raise PluginError(
-                f"Cannot log in to the API server: {quoted(error)}.",
-                "Run the plugin in a pod, or pass a valid --kubeconfig.",
-            ) from error
+        self._login = _log_in(login) if isinstance(login, str | None) else login
         self._login.connection_pool_maxsize = _CONNECTIONS
         self._pool: urllib3.PoolManager = RESTClientObject(self._login).pool_manager
 

@@ -1,0 +1,1 @@
+"""`kubectl gpu`: the cluster's GPUs, from a laptop. It needs neither Linux nor root."""

@@ -1,0 +1,68 @@
+"""The command line. A command's module is imported only when it runs."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from dra_driver.cli.kubectl_gpu.login import log_in
+from dra_driver.errors import PluginError, printable
+
+_COULD_NOT_RUN, _INTERRUPTED = 2, 130
+# What each does, and when it exits with 1.
+_COMMANDS = {
+    "top": ("show the memory that each GPU offers, has allocated and uses", None),
+    "why": ("say why a pod is Pending or stuck, and what to change", "something holds it up"),
+    "cordon": ("keep new pods off one GPU", "the node has not followed in time"),
+    "uncordon": ("put a cordoned GPU back into service", "the node has not followed in time"),
+    "drain": ("cordon one GPU, and evict its pods", "the GPU is not empty in time"),
+}
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="kubectl gpu", description="See and manage a cluster's GPUs.", allow_abbrev=False
+    )
+    top.add_argument("--version", action="version", version=version("dra-driver"))
+    _add_common_flags(top)
+    top.set_defaults(output="text", namespace=None, kubeconfig=None, context=None)
+    commands = top.add_subparsers(dest="command", required=True)
+    for name, (job, finding) in _COMMANDS.items():
+        on_finding = f"1 if {finding}, " if finding else ""
+        command = commands.add_parser(
+            name,
+            help=job,
+            description=f"{job[0].upper()}{job[1:]}. "
+            f"Exits with 0 if all is well, {on_finding}and 2 if it could not run.",
+            allow_abbrev=False,
+        )
+        _add_common_flags(command)
+        if name == "why":
+            command.add_argument("pod", metavar="POD")
+    return top
+
+
+def _add_common_flags(command: argparse.ArgumentParser) -> None:
+    """As with kubectl, they may come before or after the command's name."""
+    flags = command.add_argument_group("for every command", argument_default=argparse.SUPPRESS)
+    flags.add_argument("-o", "--output", choices=("text", "json"), help="default text")
+    flags.add_argument("-n", "--namespace", help="default: the context's")
+    flags.add_argument("--kubeconfig", metavar="FILE", help="default: $KUBECONFIG, ~/.kube/config")
+    flags.add_argument("--context", help="default: the current one")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    try:
+        api, namespace = log_in(arguments.kubeconfig, arguments.context)
+        command = importlib.import_module(f"{__package__}.{arguments.command}.command")
+        return int(command.main(api, arguments.namespace or namespace, arguments))
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except PluginError as error:
+        print(f"kubectl gpu: {printable(str(error))}", file=sys.stderr)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return _COULD_NOT_RUN
