@@ -20,7 +20,7 @@ class Room:
         self._consumed: Counter[tuple[str, str]] = Counter()
         for result in held:
             if device := pool.devices.get(result.device):
-                self.take(device, _consumed_by(result, device))
+                self.take(device, consumed_by(result, device))
 
     def has(self, device: Device, amounts: Amounts) -> bool:
         if self._holders[device.name]:
@@ -80,7 +80,7 @@ def _rounded(asked: int | None, capacity: Capacity) -> int | None:
     return asked
 
 
-def _consumed_by(result: Result, device: Device) -> Amounts:
+def consumed_by(result: Result, device: Device) -> Amounts:
     if not device.allow_multiple_allocations:
         return {}
     if result.share_id is None:  # It was allocated while the device was offered whole.
