@@ -1,12 +1,14 @@
 """Finds devices on one node for a pod's claims, by the scheduler's rules.
 
 The scheduler cannot be asked "would it fit if...?", so this answers in its place. Like the
-scheduler it tries devices in their order and backtracks. Unlike it, it skips a device that equals
-one which has just failed, so that a hundred equal slices cost no more than one.
+scheduler it tries devices in their order and backtracks. Unlike it, it gives up on all devices that
+the claims cannot tell from one that has failed, so that a hundred slices cost no more than one.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
+
+import msgspec
 
 from dra_driver.errors import PluginError, quoted
 from dra_driver.scheduling import selectors
@@ -40,7 +42,7 @@ class Allocator:
 
     def __init__(self, pool: Pool, classes: Mapping[str, DeviceClass]) -> None:
         self.pool, self._classes = pool, classes
-        self._verdicts: dict[tuple[str, int, int], bool] = {}
+        self._selected: dict[tuple[str, ...], list[Device]] = {}
 
     def allocate(self, claims: Sequence[DeviceClaim], held: Iterable[Result]) -> list[Pick] | None:
         """None if they do not all fit beside the devices that others hold."""
@@ -51,15 +53,38 @@ class Allocator:
         """The devices that the class and the selectors match, free or not."""
         if (device_class := self._classes.get(choice.device_class_name)) is None:
             raise NoSuchClass(choice.device_class_name)
-        expressions = [s.cel.expression for s in device_class.spec.selectors + choice.selectors]
-        devices = self.pool.devices.values()
-        return [each for each in devices if all(self._matches(e, each) for e in expressions)]
+        every = device_class.spec.selectors + choice.selectors
+        return self._matching(tuple(each.cel.expression for each in every))
 
-    def _matches(self, expression: str, device: Device) -> bool:
-        key = expression, id(device.attributes), id(device.capacity)  # Equal ones are shared.
-        if key not in self._verdicts:
-            self._verdicts[key] = selectors.matches(expression, device)
-        return self._verdicts[key]
+    def _matching(self, expressions: tuple[str, ...]) -> list[Device]:
+        if not expressions:
+            return list(self.pool.devices.values())
+        if expressions not in self._selected:
+            devices = self._matching(expressions[:-1])
+            samples = {_looks(each): each for each in reversed(devices)}
+            verdicts = {k: selectors.matches(expressions[-1], each) for k, each in samples.items()}
+            self._selected[expressions] = [each for each in devices if verdicts[_looks(each)]]
+        return self._selected[expressions]
+
+
+class _Want:
+    """One choice of one request, with the devices that would serve it on an empty node."""
+
+    def __init__(self, claim: int, request: str, choice: Choice, selected: list[Device]) -> None:
+        self.claim, self.request, self.choice = claim, request, choice
+        samples = {_looks(each): each for each in selected}
+        by_looks = {k: consumption(each, choice.capacity.requests) for k, each in samples.items()}
+        self.devices = [each for each in selected if by_looks[_looks(each)] is not None]
+        self.names = {each.name for each in self.devices}
+        self._by_looks = by_looks
+
+    def pick(self, device: Device) -> Pick:
+        amounts = self._by_looks[_looks(device)] or {}
+        return Pick(self.claim, self.request, self.choice.name, device, amounts)
+
+
+_Option = tuple[Hashable, Device]
+"""A device after its kind. Those of one kind can take each other's place in any solution."""
 
 
 class _Search:
@@ -68,69 +93,85 @@ class _Search:
         self._claims, self._room, self._steps = claims, room, 0
         self._requests = [
             [
-                (choice, list(_options(number, request.name, choice, allocator)))
-                for choice in request.choices
+                _Want(number, request.name, each, allocator.selected(each))
+                for each in request.choices
             ]
             for number, claim in enumerate(claims)
             for request in claim.requests
         ]
+        self._wants = [want for wants in self._requests for want in wants]
+        self._constrained = [each.attribute for claim in claims for each in claim.constraints]
 
     def from_request(self, index: int) -> bool:
         if index == len(self._requests):
             return True
-        for choice, options in self._requests[index]:
-            count = len(options) if choice.allocation_mode == "All" else choice.count
-            if 0 < count <= MAX_DEVICES_PER_CLAIM and self._pick(index, choice, options, count):
+        for want in self._requests[index]:
+            count = len(want.devices) if want.choice.allocation_mode == "All" else want.choice.count
+            if not 0 < count <= MAX_DEVICES_PER_CLAIM - len(self._picks_of(want.claim)):
+                continue
+            options = [(self._kind(each), each) for each in self._untaken(want)]
+            if self._pick(index, want, options, count):
                 return True
         return False
 
-    def _pick(self, index: int, choice: Choice, options: list[Pick], count: int) -> bool:
+    def _pick(self, index: int, want: _Want, options: list[_Option], count: int) -> bool:
         if count == 0:
             return self.from_request(index + 1)
-        failed: Device | None = None
-        for number, pick in enumerate(options[: max(len(options) - count + 1, 0)]):
-            if (failed and _are_alike(failed, pick.device)) or not self._is_possible(pick, choice):
-                continue
+        possible = {kind for kind, each in dict(options).items() if self._is_possible(want, each)}
+        while len(options := [each for each in options if each[0] in possible]) >= count:
             self._steps += 1
             if self._steps > _MAX_STEPS:
                 raise Undecided("The claims can be combined in too many ways to try them all.")
-            self.picks.append(pick)
-            if not choice.admin_access:
-                self._room.take(pick.device, pick.amounts)
-            if self._pick(index, choice, options[number + 1 :], count - 1):
+            kind, device = options[0]
+            self.picks.append(pick := want.pick(device))
+            self._room.take(device, pick.amounts)
+            if self._pick(index, want, options[1:], count - 1):
                 return True
-            if not choice.admin_access:
-                self._room.give_back(pick.device, pick.amounts)
-            failed = self.picks.pop().device
+            self._room.give_back(device, self.picks.pop().amounts)
+            possible.remove(kind)
         return False
 
-    def _is_possible(self, pick: Pick, choice: Choice) -> bool:
-        if untolerated(pick.device.taints, choice.tolerations):
-            return False
-        if not (choice.admin_access or self._room.has(pick.device, pick.amounts)):
-            return False
-        earlier = [each for each in self.picks if each.claim == pick.claim]
-        return len(earlier) < MAX_DEVICES_PER_CLAIM and self._meets_constraints(pick, earlier)
+    def _untaken(self, want: _Want) -> list[Device]:
+        """Admin access may have what others hold, but no device twice in one claim."""
+        if want.choice.admin_access:
+            own = {each.device.name for each in self._picks_of(want.claim)}
+            return [d for d in want.devices if d.allow_multiple_allocations or d.name not in own]
+        return [
+            d for d in want.devices if d.allow_multiple_allocations or not self._room.is_held(d)
+        ]
 
-    def _meets_constraints(self, pick: Pick, earlier: list[Pick]) -> bool:
+    def _kind(self, device: Device) -> Hashable:
+        if device.allow_multiple_allocations:
+            return device.name
+        return (
+            self._room.is_held(device),
+            tuple(device.name in want.names for want in self._wants),
+            _encode((device.consumes_counters, device.taints)),
+            _encode([device.attribute(name) for name in self._constrained]),
+        )
+
+    def _is_possible(self, want: _Want, device: Device) -> bool:
+        pick = want.pick(device)
+        return (
+            not untolerated(device.taints, want.choice.tolerations)
+            and self._room.covers(device, pick.amounts)
+            and self._meets_constraints(pick)
+        )
+
+    def _meets_constraints(self, pick: Pick) -> bool:
         for constraint in self._claims[pick.claim].constraints:
             if not _is_among(pick, constraint.requests):
                 continue
-            name = constraint.match_attribute or constraint.distinct_attribute or ""
-            if (value := pick.device.attribute(name)) is None:
+            if (value := pick.device.attribute(constraint.attribute)) is None:
                 return False
-            others = (
-                e.device.attribute(name) for e in earlier if _is_among(e, constraint.requests)
-            )
+            earlier = (e for e in self._picks_of(pick.claim) if _is_among(e, constraint.requests))
+            others = (each.device.attribute(constraint.attribute) for each in earlier)
             if any((other == value) != bool(constraint.match_attribute) for other in others):
                 return False
         return True
 
-
-def _options(claim: int, request: str, choice: Choice, allocator: Allocator) -> Iterator[Pick]:
-    for device in allocator.selected(choice):
-        if (amounts := consumption(device, choice.capacity.requests)) is not None:
-            yield Pick(claim, request, choice.name, device, amounts)
+    def _picks_of(self, claim: int) -> list[Pick]:
+        return [each for each in self.picks if each.claim == claim]
 
 
 def _is_among(pick: Pick, requests: list[str]) -> bool:
@@ -138,10 +179,9 @@ def _is_among(pick: Pick, requests: list[str]) -> bool:
     return not requests or any(name in requests for name in names)
 
 
-def _are_alike(one: Device, other: Device) -> bool:
-    return (
-        one.attributes is other.attributes
-        and one.capacity is other.capacity
-        and (one.consumes_counters, one.taints) == (other.consumes_counters, other.taints)
-        and not one.allow_multiple_allocations
-    )
+def _looks(device: Device) -> Hashable:
+    """All that a selector sees. Equal devices of a ResourceSlice share these objects."""
+    return id(device.attributes), id(device.capacity), device.allow_multiple_allocations
+
+
+_encode = msgspec.json.Encoder().encode

@@ -150,6 +150,10 @@ class Constraint(Fields):
     match_attribute: str | None = None
     distinct_attribute: str | None = None
 
+    @property
+    def attribute(self) -> str:
+        return self.match_attribute or self.distinct_attribute or ""
+
 
 class DeviceClaim(Fields):
     requests: list[Request] = []

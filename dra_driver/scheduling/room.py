@@ -19,34 +19,53 @@ class Room:
         self._holders: Counter[str] = Counter()
         self._consumed: Counter[tuple[str, str]] = Counter()
         for result in held:
-            if device := pool.devices.get(result.device):
+            device = pool.devices.get(result.device)
+            if device and (device.allow_multiple_allocations or not self.is_held(device)):
                 self.take(device, consumed_by(result, device))
 
     def has(self, device: Device, amounts: Amounts) -> bool:
-        if self._holders[device.name]:
-            if not device.allow_multiple_allocations:
-                return False
-        elif any(self._counters.get(key, 0) < used for key, used in _counters_of(device)):
+        is_taken = self.is_held(device) and not device.allow_multiple_allocations
+        return not is_taken and self.covers(device, amounts)
+
+    def covers(self, device: Device, amounts: Amounts) -> bool:
+        """Whether counters and capacities are enough. Admin access needs that too."""
+        if (uses := self._counters_for(device)) and (
+            # One counter that is overdrawn stops every device of the pool that has counters.
+            min(self._counters.values(), default=0) < 0
+            or any(self._counters.get(key, 0) < used for key, used in uses)
+        ):
             return False
         return all(wanted <= self.left(device, name) for name, wanted in amounts.items())
+
+    def is_held(self, device: Device) -> bool:
+        return bool(self._holders.get(device.name))
 
     def left(self, device: Device, capacity: str) -> int:
         return amount(device.capacity[capacity].value) - self._consumed[device.name, capacity]
 
     def take(self, device: Device, amounts: Amounts) -> None:
-        self._change(device, amounts, 1)
+        self._consume(device, amounts, 1)
+        self._holders[device.name] += 1
 
     def give_back(self, device: Device, amounts: Amounts) -> None:
-        self._change(device, amounts, -1)
+        self._holders[device.name] -= 1
+        self._consume(device, amounts, -1)
 
-    def _change(self, device: Device, amounts: Amounts, sign: int) -> None:
-        was_held = bool(self._holders[device.name])
-        self._holders[device.name] += sign
-        if was_held != bool(self._holders[device.name]):  # Counters go by device, not by share.
-            for key, used in _counters_of(device):
-                self._counters[key] = self._counters.get(key, 0) - sign * used
+    def _consume(self, device: Device, amounts: Amounts, sign: int) -> None:
+        for key, used in self._counters_for(device):
+            self._counters[key] = self._counters.get(key, 0) - sign * used
         for name, used in amounts.items():
             self._consumed[device.name, name] += sign * used
+
+    def _counters_for(self, device: Device) -> list[tuple[tuple[str, str], int]]:
+        """What one more holder consumes. Of a device's shares, only the first does."""
+        if device.allow_multiple_allocations and self.is_held(device):
+            return []
+        return [
+            ((use.counter_set, name), amount(counter.value))
+            for use in device.consumes_counters
+            for name, counter in use.counters.items()
+        ]
 
 
 def consumption(device: Device, requests: Mapping[str, str]) -> Amounts | None:
@@ -86,11 +105,3 @@ def consumed_by(result: Result, device: Device) -> Amounts:
     if result.share_id is None:  # It was allocated while the device was offered whole.
         return {name: amount(each.value) for name, each in device.capacity.items()}
     return {unqualified(name): amount(used) for name, used in result.consumed_capacity.items()}
-
-
-def _counters_of(device: Device) -> list[tuple[tuple[str, str], int]]:
-    return [
-        ((use.counter_set, name), amount(counter.value))
-        for use in device.consumes_counters
-        for name, counter in use.counters.items()
-    ]

@@ -1,0 +1,101 @@
+"""What test_against_scheduler.py cannot show: errors, bounds, and rules that 1.34 gets wrong."""
+
+import itertools
+
+import pytest
+
+from dra_driver.scheduling.allocator import Allocator, NoSuchClass
+from dra_driver.scheduling.selectors import Undecided
+from tests.harness.configs import DRIVER
+from tests.harness.offers import (
+    CLASSES,
+    consumable,
+    gpu,
+    holding,
+    memory,
+    pool,
+    request,
+    slices,
+    wanting,
+)
+
+UUID = f"{DRIVER}/uuid"
+# As a profile that spreads lists them: every GPU's first slice, then every second one.
+SPREAD = list(itertools.chain(*zip(*(slices(index, 19) for index in range(8)), strict=True)))
+
+
+def picked(devices, *claims, held=(), **spec):
+    picks = Allocator(pool(devices, **spec), CLASSES).allocate(claims, held)
+    return picks and [each.device.name for each in picks]
+
+
+def cut(index, count, size):
+    uses = [{"counterSet": f"gpu-{index}", "counters": memory(size)}]
+    return slices(index, count, size, consumesCounters=uses)
+
+
+def counters(gpus, size):
+    return [{"name": f"gpu-{index}", "counters": memory(size)} for index in range(gpus)]
+
+
+def test_a_missing_class_is_an_error_even_as_an_alternative_that_is_not_needed():
+    choices = [{"name": name, "deviceClassName": name} for name in ("whole", "typo")]
+
+    with pytest.raises(NoSuchClass, match="typo"):
+        picked([gpu(0)], wanting({"name": "gpu", "firstAvailable": choices}))
+
+
+def test_distinct_devices_differ_in_the_attribute():
+    devices, apart = slices(0, 2) + slices(1, 2), {"distinctAttribute": UUID}
+
+    two, three = (wanting(request("slice", count=count), **apart) for count in (2, 3))
+
+    assert picked(devices, two) == ["gpu-0-2gi-0", "gpu-1-2gi-0"]
+    assert picked(devices, three) is None
+
+
+def test_shares_go_to_the_next_gpu_and_a_count_never_takes_one_gpu_twice():
+    devices, held = [consumable(0), consumable(1)], holding("gpu-0", size="6Gi")
+
+    assert picked(devices, wanting(request(size="3Gi")), held=held) == ["gpu-1"]
+    assert picked(devices, wanting(request(size="1Gi", count=2))) == ["gpu-0", "gpu-1"]
+    assert picked(devices, wanting(request(size="1Gi", count=3))) is None
+
+
+def test_a_partition_that_is_ruled_out_gives_its_counters_back():
+    devices = cut(0, 2, "4Gi") + cut(1, 2, "4Gi")
+    together = wanting(request("slice", count=2), matchAttribute=UUID)
+    held, shared = holding("gpu-0-4gi-0"), counters(2, "8Gi")
+
+    found = picked(devices, together, wanting(request("slice")), held=held, sharedCounters=shared)
+
+    assert found == ["gpu-1-4gi-0", "gpu-1-4gi-1", "gpu-0-4gi-1"]
+
+
+def test_a_claim_has_32_devices_at_most_and_a_pod_may_have_more():
+    def claim(*counts):
+        return wanting(*(request("slice", f"r{n}", count=count) for n, count in enumerate(counts)))
+
+    assert picked(SPREAD, claim(16, 17)) is None
+    assert len(picked(SPREAD, claim(16, 16), claim(1))) == 33
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        wanting(request("slice", count=32)),
+        wanting(request("slice", "a", count=12), request("slice", "b", count=20)),
+        wanting(request("slice", count=5), matchAttribute=UUID),
+        wanting(request("slice", "a", count=16), request("whole", "b")),
+    ],
+)
+def test_a_near_miss_among_many_slices_is_decided(claim):
+    assert picked(SPREAD, claim, held=holding(*(each["name"] for each in SPREAD[31:]))) is None
+
+
+def test_a_search_that_would_not_end_is_undecided(monkeypatch):
+    monkeypatch.setattr("dra_driver.scheduling.allocator._MAX_STEPS", 500)
+    devices = [each for index in range(8) for each in cut(index, 8, "2Gi")]
+
+    with pytest.raises(Undecided):
+        picked(devices, wanting(request("slice", count=25)), sharedCounters=counters(8, "6Gi"))
