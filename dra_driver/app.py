@@ -182,7 +182,7 @@ def leader_controllers(
     features = Features(api, name)
     wanted = WantedDevices(status, parts.layouts, features, problems, parts.own_node.cordons)
     slices = SlicePublisher(api, name, wanted.devices, problems)
-    writer = ClaimStatusWriter(parts.reader, status)
+    writer = ClaimStatusWriter(parts.reader, status, parts.claim_problems.refusals)
     alerts = GpuAlerts(status, problems, events)
     budgets = Budgets(status, parts.workloads, problems, events)
     evictions = Evictions(
@@ -223,6 +223,7 @@ def leader_controllers(
     record, partial_record = records.on_change, supervisor.on_partial_record
     claim, condition = supervisor.on_reconciled, parts.conditions.on_change
     problem, refusal = problems.on_change, parts.claim_problems.found.on_change
+    refused = parts.claim_problems.on_refusal
     enforcement = [labels, parts.pod_limits.on_change, budgets.on_obstacle, api_back]
     sweep = [gpus, supervisor.on_files_removed]
     # fmt: off
@@ -253,7 +254,7 @@ def leader_controllers(
         Controller("list devices", slices.check, [gpus, health, labels, record], delay=_SOON),
         Controller("publish slices", slices.reconcile, [slices.on_outdated]),
         Controller("write claim status", writer.reconcile,
-                   [claim, condition, gpus, health, *enforcement], keys=records.uids,
+                   [claim, refused, condition, gpus, health, *enforcement], keys=writer.uids,
                    delay=_SOON, retry=(0.5, 300)),
         Controller("rebuild a record", damaged.rebuild, [partial_record], keys=damaged.uids),
         Controller("name an inherited claim", claims.find_name, [partial_record],

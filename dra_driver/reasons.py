@@ -49,6 +49,17 @@ class PodEvent(Reason):
     VolumeHidden = auto()  # An MPS mount hides a volume at /dev/shm or /tmp/nvidia-mps.
 
 
+class ControllerEvent(Reason):
+    """Warnings on a pod, from the optional controller."""
+
+    CannotStart = auto()  # The pod can never start on its node, and is not evicted.
+    EvictedToReschedule = auto()  # The pod could never start on its node, and was evicted.
+    PreemptedForGPU = auto()  # The pod was evicted for one of higher priority.
+    Preempting = auto()  # Pods of lower priority are being evicted for this one.
+    PreemptionFailed = auto()  # A node was held for the pod, which was not scheduled in time.
+    PreemptionNotPossible = auto()  # No eviction that is allowed is sure to make the pod fit.
+
+
 class NodeProblem(Reason):
     """Warnings on the Node, about what the plugin refuses, ignores or cannot do."""
 

@@ -113,7 +113,7 @@ def _values() -> Iterator[Row]:
     def rows(node: Any, defaults: Json, schema: Json, prefix: str) -> Iterator[Row]:
         for key, child in node.value:
             name, rule = key.value, schema["properties"][key.value]
-            if rule.get("additionalProperties") is False:
+            if {"properties", "additionalProperties"} <= rule.keys():
                 yield from rows(child, defaults[name], rule, f"{prefix}{name}.")
                 continue
             above = reversed(lines[: key.start_mark.line])

@@ -9,20 +9,27 @@ import math
 import time
 from collections.abc import Collection, Iterator
 
+from dra_driver.claims.reserve import DeviceBusy
 from dra_driver.cluster.events import EventRecorder
+from dra_driver.concurrency.signals import Signal
 from dra_driver.errors import PluginError, as_plugin_error
 from dra_driver.plan.allocation import ClaimRef
+from dra_driver.plan.claim import DeviceMissing
 from dra_driver.problems import Problem, Problems
 
 # The kubelet tries a refused claim again within 90 s, for as long as a pod waits for it.
 _REFUSAL_SECONDS = 300.0
 _KUBELETS_REASON = "FailedPrepareDynamicResources"
+_REASONS: dict[type, str] = {DeviceBusy: "DeviceBusy", DeviceMissing: "DeviceMissing"}
 
 
 class ClaimProblems:
     def __init__(self, events: EventRecorder) -> None:
         self._events = events
         self.found = Problems()
+        self.refusals: dict[str, tuple[ClaimRef, Problem]] = {}
+        """By UID, with the reason that goes into the claim's status."""
+        self.on_refusal = Signal()
         self._noted_at: dict[str, float] = {}
 
     def note(self, claim: ClaimRef, mistakes: list[Problem]) -> None:
@@ -38,11 +45,16 @@ class ClaimProblems:
             known = as_plugin_error(error) or PluginError(repr(error))
             refusal = Problem.of(_KUBELETS_REASON, known)
             self._report(_refusal_of(claim.uid), claim, [refusal])
+            reason = _REASONS.get(type(known), "PrepareFailed")
+            self.refusals[claim.uid] = claim, Problem.of(reason, known)
+            self.on_refusal.send(claim.uid)
             raise
+        self.refusals.pop(claim.uid, None)
         self.found.clear(_refusal_of(claim.uid))
 
     def forget(self, uid: str) -> None:
         self._noted_at.pop(uid, None)
+        self.refusals.pop(uid, None)
         for source in (uid, _refusal_of(uid)):
             self.found.clear(source)
 

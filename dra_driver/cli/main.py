@@ -17,6 +17,7 @@ from dra_driver.host.imports import skip_initialisers
 log = structlog.get_logger()
 
 _COULD_NOT_RUN = 2
+_CONTROLLER = "heal and preempt pods, for the whole cluster"
 # What each does, and when it exits with 1.
 _TOOLS = {
     "status": ("show this node's GPUs, claims and MPS daemons", "something has a problem"),
@@ -56,7 +57,32 @@ def parser() -> argparse.ArgumentParser:
         else:
             tool.epilog = 'It also takes the flags and variables of "dra-driver run".'
             settings.add_flags(tool, hidden=True)
+    _add_controller(commands.add_parser("controller", help=_CONTROLLER, allow_abbrev=False))
     return top
+
+
+def _add_controller(command: argparse.ArgumentParser) -> None:
+    command.description = f"{_CONTROLLER.capitalize()}. Runs until it is stopped."
+    flag = command.add_argument
+    flag("--preemption", action="store_true", help="evict pods of lower priority for Pending ones")
+    flag(
+        "--heal-after-seconds",
+        type=_positive,
+        default=30,
+        help="how long a pod must be unable to start; default 30",
+    )
+    flag("--heals-per-minute", type=_positive, default=6, help="after the first three; default 6")
+    flag("--namespace", default="dra-driver", help="of the Lease; default dra-driver")
+    flag("--lease-name", default="dra-driver-controller", help="default dra-driver-controller")
+    flag("--identity", help="in the Lease; default the host name")
+    flag("--kubeconfig", help="if not running in a pod")
+    flag("--logging-format", choices=("text", "json"), default="text", help="text or json")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError("must be a whole number above 0")
+    return int(text)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,6 +90,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command == "run":
             return _serve(arguments)
+        if arguments.command == "controller":
+            importlib.import_module("dra_driver.cli.controller").run(arguments)
+            return 0
         tool = importlib.import_module(f"dra_driver.cli.{arguments.command}.command")
         return int(tool.main(arguments))
     except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
@@ -71,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (PluginError, OSError) as error:
         advice = ". Run it as root." if isinstance(error, PermissionError) else ""
         print(f"dra-driver: {explain(error) or error}{advice}", file=sys.stderr)
-    return 1 if arguments.command == "run" else _COULD_NOT_RUN
+    return 1 if arguments.command in ("run", "controller") else _COULD_NOT_RUN
 
 
 def _serve(arguments: argparse.Namespace) -> int:

@@ -5,6 +5,7 @@ import resource
 import signal
 
 from dra_driver.app import App
+from dra_driver.cli import signals
 from dra_driver.cli.config_problems import config_problems
 from dra_driver.cluster.api import Api
 from dra_driver.concurrency.waiting import Throttle
@@ -16,7 +17,7 @@ from dra_driver.settings import Settings
 def run(settings: Settings) -> None:
     if not settings.node_name:
         raise PluginError("The node's name is not set.", "Pass --node-name or set NODE_NAME.")
-    stop_requested = _signal_pipe()
+    stop_requested = signals.stop_pipe()
     _allow_all_descriptors()
     api = Api(settings.kubeconfig, Throttle(settings.kube_api_qps, settings.kube_api_burst))
     parts = Parts(settings, api)
@@ -34,13 +35,3 @@ def _allow_all_descriptors() -> None:
     """A runtime may allow 1,024 at first, which idle connections to the probes could use up."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _signal_pipe() -> int:
-    """Becomes readable upon a signal to stop, whichever thread the kernel gave it to."""
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
-    return reader

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from http import HTTPStatus
 
 import msgspec
 
@@ -40,10 +39,8 @@ class ClaimReader:
         url = path(RESOURCE, "namespaces", namespace, "resourceclaims", name)
         for seconds_left in attempts(timeout, first_pause=0.05):
             try:
-                return self.api.request("GET", url)
+                return self.api.get(url)
             except ApiRefusal as refusal:
-                if refusal.status == HTTPStatus.NOT_FOUND:
-                    return None
                 # An API server that is starting refuses everybody until it has loaded its roles.
                 failure = ApiUnavailable(str(refusal), "Check the plugin's RBAC.")
             except ApiUnavailable as error:

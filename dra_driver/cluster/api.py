@@ -110,6 +110,15 @@ class Api:
         with self._response(method, url, body, query, _TIMEOUT) as response:
             return msgspec.json.decode(response.read(), type=Json)
 
+    def get(self, url: str) -> Json | None:
+        """None if there is no such object."""
+        try:
+            return self.request("GET", url)
+        except ApiRefusal as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+
     def pages(
         self, url: str, kind: type[Item], query: Mapping[str, str] | None = None
     ) -> Iterator[Page[Item]]:

@@ -12,6 +12,7 @@ from dra_driver.cluster.api import CORE, Api, ApiUnavailable, NoRole, path
 from dra_driver.cluster.pods import Pod, Pods
 from dra_driver.concurrency.signals import Signal
 from dra_driver.plan.allocation import DRIVER_NAME, ClaimRef
+from dra_driver.scheduling.objects import Object
 
 log = structlog.get_logger()
 
@@ -53,9 +54,9 @@ class RateLimit:
             return True
 
 
-class EventRecorder:
-    def __init__(self, api: Api, node_name: str, pods: Pods) -> None:
-        self._api, self._node_name, self._pods = api, node_name, pods
+class EventSender:
+    def __init__(self, api: Api, host: str) -> None:
+        self._api, self._host = api, host
         self.forbidden_since: float | None = None
         """When RBAC began to refuse events, while it does."""
         self._limit = RateLimit()
@@ -82,24 +83,9 @@ class EventRecorder:
         self.waiting.popleft()
         self.on_waiting.send()
 
-    def warn(self, claim: ClaimRef, reason: str, message: str) -> None:
-        """Tells the claim, its pods and the log. Never blocks and never fails."""
-        subject = Subject(
-            "resource.k8s.io/v1", "ResourceClaim", claim.namespace, claim.name, claim.uid
-        )
-        if self._enqueue(subject, reason, message):
-            log.warning(message, reason=reason, **claim.log_fields)
-        for pod in self._pods.using(claim):
-            self.warn_pod(pod, reason, message)
-
-    def warn_pod(self, pod: Pod, reason: str, message: str) -> None:
-        self._enqueue(Subject("v1", "Pod", pod.namespace, pod.name, pod.uid), reason, message)
-
-    def warn_node(self, reason: str, message: str) -> bool:
-        """False if the rate limit held it back."""
-        # The name stands for the UID, as in the kubelet's events. kubectl looks for both.
-        node = Subject("v1", "Node", "", self._node_name, self._node_name)
-        return self._enqueue(node, reason, message)
+    def warn_about(self, pod: Object, reason: str, message: str) -> None:
+        subject = Subject("v1", "Pod", pod.metadata.namespace, pod.metadata.name, pod.uid)
+        self._enqueue(subject, reason, message)
 
     def _enqueue(self, subject: Subject, reason: str, message: str) -> bool:
         if not self._limit.allows(subject.uid, reason, message, time.monotonic()):
@@ -125,10 +111,37 @@ class EventRecorder:
             "type": "Warning",
             "reason": reason,
             "message": message,
-            "source": {"component": DRIVER_NAME, "host": self._node_name},
+            "source": {"component": DRIVER_NAME, "host": self._host},
             "firstTimestamp": timestamp,
             "lastTimestamp": timestamp,
             "count": 1,
         }
         url = path(CORE, "namespaces", subject.namespace or "default", "events")
         self._api.request("POST", url, event)
+
+
+class EventRecorder(EventSender):
+    """A node's plugin, which knows the pods of each claim."""
+
+    def __init__(self, api: Api, node_name: str, pods: Pods) -> None:
+        super().__init__(api, node_name)
+        self._pods = pods
+
+    def warn(self, claim: ClaimRef, reason: str, message: str) -> None:
+        """Tells the claim, its pods and the log. Never blocks and never fails."""
+        subject = Subject(
+            "resource.k8s.io/v1", "ResourceClaim", claim.namespace, claim.name, claim.uid
+        )
+        if self._enqueue(subject, reason, message):
+            log.warning(message, reason=reason, **claim.log_fields)
+        for pod in self._pods.using(claim):
+            self.warn_pod(pod, reason, message)
+
+    def warn_pod(self, pod: Pod, reason: str, message: str) -> None:
+        self._enqueue(Subject("v1", "Pod", pod.namespace, pod.name, pod.uid), reason, message)
+
+    def warn_node(self, reason: str, message: str) -> bool:
+        """False if the rate limit held it back."""
+        # The name stands for the UID, as in the kubelet's events. kubectl looks for both.
+        node = Subject("v1", "Node", "", self._host, self._host)
+        return self._enqueue(node, reason, message)

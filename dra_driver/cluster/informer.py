@@ -75,18 +75,23 @@ class Informer(Generic[Kept]):
                 uid = changed["metadata"]["uid"]
                 kept = None if event["type"] == "DELETED" else self._keep(changed)
                 if kept != self.by_uid.get(uid):
-                    self._publish({**self.by_uid, uid: kept})
+                    objects = self.by_uid.copy()
+                    if kept is None:
+                        del objects[uid]
+                    else:
+                        objects[uid] = kept
+                    self._publish(objects)
         return version
 
     def _list(self) -> str:
         found = {}
         for page in self._api.pages(self._url, Json, self._selector):
             found.update({item["metadata"]["uid"]: self._keep(item) for item in page.items})
-        self._publish(found)
+        self._publish({uid: kept for uid, kept in found.items() if kept is not None})
         self.on_listed.send()
         return page.metadata.resource_version
 
-    def _publish(self, objects: dict[str, Kept | None]) -> None:
-        self.by_uid = {uid: kept for uid, kept in objects.items() if kept is not None}
+    def _publish(self, objects: dict[str, Kept]) -> None:
+        self.by_uid = objects
         self.is_current = self.was_listed = True
         self.on_change.send()

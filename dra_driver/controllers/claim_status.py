@@ -1,6 +1,6 @@
-"""Writes each prepared device's GPU, limits and readiness into its claim's status."""
+"""Writes each device's GPU, limits and readiness into its claim's status, or why it is refused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import NamedTuple
@@ -12,13 +12,18 @@ from dra_driver.cluster.api import RESOURCE, ApiRefusal, Json, path
 from dra_driver.concurrency.queue import NotYet
 from dra_driver.concurrency.waiting import Throttle
 from dra_driver.config import quantity
+from dra_driver.plan import device_names
 from dra_driver.plan.allocation import DRIVER_NAME, ClaimRef
 from dra_driver.plan.model import Record
-from dra_driver.status.snapshot import DeviceStatus, NodeStatus
+from dra_driver.problems import Problem
+from dra_driver.status.snapshot import DeviceStatus, NodeStatus, Snapshot
 
 log = structlog.get_logger()
 
 _RESTARTED = "MPSDaemonRestarted"
+
+# From the node's entries and its results in the allocation, to its new entries.
+_Revise = Callable[[list[Json], list[Json]], list[Json]]
 
 
 class _Written(NamedTuple):
@@ -27,17 +32,30 @@ class _Written(NamedTuple):
 
 
 class ClaimStatusWriter:
-    def __init__(self, reader: ClaimReader, status: NodeStatus) -> None:
-        self._reader, self._status = reader, status
+    def __init__(
+        self,
+        reader: ClaimReader,
+        status: NodeStatus,
+        refusals: Mapping[str, tuple[ClaimRef, Problem]],
+    ) -> None:
+        self._reader, self._status, self._refusals = reader, status, refusals
         self._adopted = status.records.uids()
         self._written: dict[str, _Written] = {}
         self._was_refused = False
         # Unpaced, a backlog of writes slows the prepares beside it by half.
         self._throttle = Throttle(per_second=10, burst=20)
 
+    def uids(self) -> set[str]:
+        return self._status.records.uids().union(list(self._refusals))
+
     def reconcile(self, uid: str) -> None:
         node = self._status.snapshot()
-        if (record := node.records.get(uid)) is None:
+        # A repeated prepare that fails takes nothing from the pods that run on the claim.
+        if (refusal := self._refusals.get(uid)) and not self._status.records.specs.exists(uid):
+            self._written.pop(uid, None)
+            claim, why = refusal
+            self._write(claim, lambda before, results: _refused(results, why, node, before))
+        elif (record := node.records.get(uid)) is None:
             self._written.pop(uid, None)
             self._adopted.discard(uid)
         elif record.has_name and node.is_health_known:  # The first health check is a trigger.
@@ -46,7 +64,7 @@ class ClaimStatusWriter:
     def _update(self, record: Record, devices: list[DeviceStatus]) -> None:
         claim = record.plan.claim
 
-        def entries_after(before: list[Json]) -> list[Json]:
+        def entries_after(before: list[Json], _results: object = None) -> list[Json]:
             return [_entry(device, before) for device in devices]
 
         known = self._written.get(claim.uid)
@@ -56,36 +74,38 @@ class ClaimStatusWriter:
                 return
         elif not self._is_prepared(record):
             return
+        self._written[claim.uid] = _Written(record, self._write(claim, entries_after))
+
+    def _write(self, claim: ClaimRef, revise: _Revise) -> list[Json]:
         self._throttle.wait()
         try:
-            self._written[claim.uid] = _Written(record, self._write(claim, entries_after))
-            self._was_refused = False
+            entries = self._patch(claim, revise)
         except ApiRefusal as refusal:
             if refusal.status != HTTPStatus.CONFLICT:
                 report = log.debug if self._was_refused else log.warning
                 report("Could not write a claim's status", reason=str(refusal), **claim.log_fields)
                 self._was_refused = True
             raise NotYet from refusal
+        self._was_refused = False
+        return entries
 
     def _is_prepared(self, record: Record) -> bool:
         """A record comes first, and also exists while its prepare is under way or failing."""
         uid = record.plan.claim.uid
         return uid in self._adopted or record.is_partial or self._status.records.specs.exists(uid)
 
-    def _write(self, claim: ClaimRef, revise: Callable[[list[Json]], list[Json]]) -> list[Json]:
+    def _patch(self, claim: ClaimRef, revise: _Revise) -> list[Json]:
         """Not by server-side apply. That sorts the keys of the allocation's opaque config, and
         the API server then refuses the write, since an allocation must not change.
         """
         found = self._reader.get(claim.namespace, claim.name, timeout=0) or {}
         status = found.get("status", {})
         if not status.get("allocation") or found["metadata"]["uid"] != claim.uid:
-            return revise([])
-        ours: list[Json] = []
-        theirs: list[Json] = []
-        for entry in status.get("devices") or []:
-            is_ours = (entry["driver"], entry["pool"]) == (DRIVER_NAME, self._status.node_name)
-            (ours if is_ours else theirs).append(entry)
-        if (entries := revise(ours)) != ours:
+            return revise([], [])
+        ours = list(filter(self._is_ours, status.get("devices") or []))
+        theirs = [each for each in status.get("devices") or [] if not self._is_ours(each)]
+        results = filter(self._is_ours, status["allocation"].get("devices", {}).get("results", []))
+        if (entries := revise(ours, list(results))) != ours:
             patch = {
                 "metadata": {"resourceVersion": found["metadata"]["resourceVersion"]},
                 "status": {"devices": theirs + entries},
@@ -93,6 +113,9 @@ class ClaimStatusWriter:
             url = path(RESOURCE, "namespaces", claim.namespace, "resourceclaims", claim.name)
             self._reader.api.request("PATCH", f"{url}/status", patch)
         return entries
+
+    def _is_ours(self, entry: Json) -> bool:
+        return (entry["driver"], entry["pool"]) == (DRIVER_NAME, self._status.node_name)
 
 
 def _distinct(devices: list[DeviceStatus]) -> list[DeviceStatus]:
@@ -107,8 +130,7 @@ def _entry(now: DeviceStatus, before: list[Json]) -> Json:
     device = now.device
     entry: Json = {"driver": DRIVER_NAME, "pool": now.node.node_name, "device": device.name}
     entry |= {"shareID": device.share_id} if device.share_id else {}
-    earlier = next((each for each in before if entry.items() <= each.items()), {})
-    was: Json = next((c for c in earlier.get("conditions") or [] if c["type"] == "Ready"), {})
+    earlier, was = _earlier(entry, before)
     if problem := now.problem:
         status, reason, message = "False", problem.reason, problem.message
     elif device.inherited:
@@ -120,13 +142,37 @@ def _entry(now: DeviceStatus, before: list[Json]) -> Json:
         status, reason, message = "True", _RESTARTED, was["message"]
     else:
         status, reason, message = "True", "Prepared", "The device is prepared and verified."
-    time = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    since = was["lastTransitionTime"] if was.get("status") == status else time
-    ready = {"type": "Ready", "status": status, "reason": reason, "message": message}
-    entry["conditions"] = [ready | {"lastTransitionTime": since}]
+    entry["conditions"] = [_ready(status, reason, message, was)]
     # What is known of a GPU that has gone stays.
     data = _data(now) if device.gpu in now.node.gpus else earlier.get("data")
     return entry | ({"data": data} if data else {})
+
+
+def _refused(results: list[Json], why: Problem, node: Snapshot, before: list[Json]) -> list[Json]:
+    entries: list[Json] = []
+    for result in results:
+        entry: Json = {
+            key: result[key] for key in ("driver", "pool", "device", "shareID") if key in result
+        }
+        has_failed = device_names.parse(result["device"]).gpu in node.faults
+        reason = "GPUUnhealthy" if has_failed else why.reason
+        _, was = _earlier(entry, before)
+        entry["conditions"] = [_ready("False", reason, why.message, was)]
+        entries += [] if entry in entries else [entry]
+    return entries
+
+
+def _earlier(entry: Json, before: list[Json]) -> tuple[Json, Json]:
+    """The same device's entry, and its Ready condition."""
+    earlier = next((each for each in before if entry.items() <= each.items()), {})
+    return earlier, next((c for c in earlier.get("conditions") or [] if c["type"] == "Ready"), {})
+
+
+def _ready(status: str, reason: str, message: str, was: Json) -> Json:
+    time = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    since = was["lastTransitionTime"] if was.get("status") == status else time
+    ready = {"type": "Ready", "status": status, "reason": reason, "message": message}
+    return ready | {"lastTransitionTime": since}
 
 
 def _data(now: DeviceStatus) -> Json:

@@ -83,8 +83,12 @@ def our_results(allocation: Allocation) -> list[Result]:
     return [result for result in allocation.results if result.driver == DRIVER_NAME]
 
 
+class DeviceMissing(PluginError):
+    pass
+
+
 def missing_device(name: str, node_name: str, gpus: Mapping[str, Gpu]) -> PluginError:
-    return PluginError(
+    return DeviceMissing(
         f"The claim was allocated {quoted(name)}, which {node_name} no longer offers (it has "
         f"{', '.join(gpus) or 'no GPU'}).",
         "Delete the pod, so that it is scheduled again.",

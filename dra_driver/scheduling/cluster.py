@@ -33,6 +33,14 @@ class Cluster:
     def pods_on(self, node: str) -> list[Pod]:
         return self._pods_by_node.get(node, [])
 
+    def pod_with(self, uid: str) -> Pod | None:
+        return self._pods_by_uid.get(uid)
+
+    def is_reserving_for(self, pod: Pod) -> bool:
+        """Whether the scheduler has begun to bind the pod, which may not show that yet."""
+        users = (each for claim in self.claims.values() for each in claim.status.reserved_for)
+        return any(each.uid == pod.uid for each in users)
+
     def claims_on(self, node: str) -> list[ResourceClaim]:
         return self._claims_by_node.get(node, [])
 
@@ -70,6 +78,10 @@ class Cluster:
         ordered.sort(key=lambda each: str(each.metadata.creation_timestamp))
         named = {name: each.key for each in ordered if (name := each.spec.extended_resource_name)}
         return named | {IMPLICIT_RESOURCE + name: name for name in self.classes}
+
+    @cached_property
+    def _pods_by_uid(self) -> dict[str, Pod]:
+        return {pod.uid: pod for pod in self.pods}
 
     @cached_property
     def _pods_by_node(self) -> dict[str, list[Pod]]:

@@ -242,6 +242,7 @@ class ExtendedClaimStatus(Fields):
 
 class PodStatus(Fields):
     phase: str = "Pending"
+    nominated_node_name: str = ""
     conditions: list[Condition] = []
     start_time: datetime | None = None
     init_container_statuses: list[ContainerStatus] = []

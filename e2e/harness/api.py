@@ -10,7 +10,7 @@ from hack.localcluster import ClusterError
 from hack.localcluster.state import API_SOCKET
 
 _GROUPS = {
-    "/api/v1": ("events", "namespaces", "pods", "serviceaccounts"),
+    "/api/v1": ("events", "namespaces", "nodes", "pods", "serviceaccounts"),
     "/apis/apps/v1": ("daemonsets", "deployments", "replicasets"),
     "/apis/resource.k8s.io/v1": (
         "deviceclasses",
@@ -19,7 +19,7 @@ _GROUPS = {
         "resourceslices",
     ),
 }
-_CLUSTER_WIDE = ("deviceclasses", "namespaces", "resourceslices")
+_CLUSTER_WIDE = ("deviceclasses", "namespaces", "nodes", "resourceslices")
 
 
 def path(resource, namespace):

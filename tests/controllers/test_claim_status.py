@@ -3,10 +3,12 @@
 import json
 import re
 
+import pytest
 import urllib3
 
 from tests.harness.api import CLAIMS, NAMESPACE
 from tests.harness.configs import mps, result, time_slicing
+from tests.harness.plugin import Refused
 from tests.harness.reports import readiness, status_entries
 from tests.harness.sharing import consumed
 from tests.harness.waiting import eventually
@@ -49,6 +51,22 @@ def test_status_names_gpu_and_limits_beside_other_drivers_and_is_written_once(ma
         later = rig.prepared([consumed(gpu, memory="1Gi", compute="0", shares="1")])
         assert readiness(rig, later) == ("True", "Prepared")
     eventually(lambda: status_writes(rig.api) == before + 2)
+
+
+def test_a_refused_prepare_shows_in_the_status_until_it_succeeds(rig):
+    refused = {
+        "DeviceMissing": rig.claim("gpu-9"),
+        "PrepareFailed": rig.claim("gpu-1", mps(memory="1Gi")),
+    }
+    rig.set_faults(server_exit_reason="no")
+    for reason, claim in refused.items():
+        with pytest.raises(Refused):
+            rig.plugin.prepare(claim)
+        assert readiness(rig, claim) == ("False", reason)
+
+    rig.set_faults(server_exit_reason="")
+    rig.plugin.prepare(claim)
+    eventually(lambda: readiness(rig, claim) == ("True", "Prepared"))
 
 
 def test_a_denied_write_fails_no_prepare_and_is_made_up_for_as_is_a_wiped_status(make_rig):

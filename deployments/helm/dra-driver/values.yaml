@@ -25,6 +25,24 @@ budgets:
   # The part of a GPU's memory that Burst keeps free for claims below their share.
   marginPercent: 10
 
+controller:
+  # A Deployment that evicts pods which can never start on their node. See docs/controller.md.
+  enabled: false
+  # It also evicts pods of lower priority for a pod that is Pending for want of a GPU or a share.
+  preemption: false
+  # How long a pod must be unable to start before it is evicted.
+  healAfterSeconds: 30
+  # The most such evictions, after the first three.
+  healsPerMinute: 6
+  # One leads, and the others stand by.
+  replicas: 1
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
 mps:
   # Starts a trial MPS server during prepare, so that a server that cannot run fails the pod with
   # the reason.

@@ -5,7 +5,6 @@ exactly these beside our own, so that a values file written for that chart insta
 {{- define "dra-driver.inapplicableValues" -}}
 allowDefaultNamespace: any namespace is allowed
 altProcDevices: it serves ComputeDomains
-controller: it serves ComputeDomains
 gpuResourcesEnabledOverride: no confirmation is needed
 kubeletPlugin.containers.computeDomains: it serves ComputeDomains
 kubeletPlugin.containers.init: there is no init container
@@ -25,6 +24,14 @@ webhook: config is checked when a claim is prepared
 {{- if not (kindIs "invalid" $value) }}
   - {{ $path }}: {{ $reason }}
 {{- end }}
+{{- end }}
+{{- /* NVIDIA's chart has a controller too, for ComputeDomains, with more values than ours. */}}
+{{- $controller := kindIs "map" .Values.controller | ternary .Values.controller dict }}
+{{- range $key, $_ := omit $controller "enabled" "preemption" "healAfterSeconds" "healsPerMinute" "replicas" "resources" "priorityClassName" "nodeSelector" "tolerations" "affinity" }}
+  - controller.{{ $key }}: this chart's controller has no such value
+{{- end }}
+{{- if and $controller.preemption (not $controller.enabled) }}
+  - controller.preemption: it needs controller.enabled=true
 {{- end }}
 {{- if include "dra-driver.imageIsNvidias" . }}
   - image.repository: it and image.tag name NVIDIA's plugin; set them to an image of this one
