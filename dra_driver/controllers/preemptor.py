@@ -9,6 +9,7 @@ from dra_driver.cluster.api import Api, ApiRefusal, ApiUnavailable
 from dra_driver.cluster.events import EventSender
 from dra_driver.cluster.eviction import evict
 from dra_driver.cluster.watch import ClusterWatch
+from dra_driver.concurrency import deadlines
 from dra_driver.concurrency.queue import WorkQueue
 from dra_driver.controllers.held_nodes import HeldNodes
 from dra_driver.errors import PluginError
@@ -18,6 +19,8 @@ from dra_driver.scheduling.objects import Pod
 log = structlog.get_logger()
 
 _LOOK_AGAIN_SECONDS = 10.0
+# A tenant can write a claim that is costly to place.
+_CHOICE_SECONDS = 15.0
 # After the victims' grace period, the kubelet, the claim controller and the scheduler take turns.
 _HANDOVER_SECONDS = 60
 # Tenants choose their grace periods, and must not close a node for long.
@@ -39,7 +42,6 @@ class Preemptor:
         due = (each for each in self._waiting() if each.uid not in self._not_before)
         if (pod := min(due, key=_place_in_line, default=None)) is None:
             return
-        self._not_before[pod.uid] = now + _LOOK_AGAIN_SECONDS
         self._queue.add(self.reconcile)
         try:
             self._preempt_for(pod)
@@ -48,6 +50,9 @@ class Preemptor:
         except PluginError as error:
             message = f"No pod is evicted for this one. {error}"
             self._events.warn_about(pod, "PreemptionNotPossible", message)
+        finally:
+            spent = time.monotonic() - now  # No pod gets more than a tenth of the time.
+            self._not_before[pod.uid] = now + max(_LOOK_AGAIN_SECONDS, 10 * spent)
 
     def _waiting(self) -> list[Pod]:
         pods = self._watch.pods.current()
@@ -68,7 +73,12 @@ class Preemptor:
             return
         budgets, rules = self._watch.disruption_budgets(), self._watch.taint_rules()
         now = datetime.now(UTC)
-        if (chosen := preemption.choose(pod, self._watch.current(rules), budgets, now)) is None:
+        try:
+            with deadlines.until(time.monotonic() + _CHOICE_SECONDS):
+                chosen = preemption.choose(pod, self._watch.current(rules), budgets, now)
+        except deadlines.OutOfTime as error:
+            raise preemption.NotPossible("There are too many ways to place it.") from error
+        if chosen is None:
             return
         for victim in chosen.victims:  # All or none: a part of them would go for nothing.
             evict(self._api, victim, dry_run=True)

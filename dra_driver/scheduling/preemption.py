@@ -13,6 +13,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from dra_driver.concurrency import deadlines
 from dra_driver.errors import PluginError, quoted
 from dra_driver.plan import device_names
 from dra_driver.scheduling import node_fit
@@ -214,6 +215,7 @@ class _NodeTrial:
         return not node_fit.lacking(self._needed, free, self._served) and self.has_devices(victims)
 
     def has_devices(self, victims: Sequence[Pod]) -> bool:
+        deadlines.check()
         gone = {each.uid for each in victims}
         held = (
             result for claim, holders in self._claims if holders - gone for result in claim.held

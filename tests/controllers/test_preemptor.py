@@ -177,6 +177,11 @@ def test_a_hold_that_is_forged_or_old_evicts_nobody(full_node, change):
     assert (full.is_held(), full.evicted()) == (False, [])
 
 
+def test_a_choice_that_takes_too_long_is_given_up(full_node, monkeypatch):
+    monkeypatch.setattr(preemptor, "_CHOICE_SECONDS", 0)
+    assert full_node().lead() == ["PreemptionNotPossible"]
+
+
 def test_a_budget_refuses_an_eviction_and_a_namesake_is_not_evicted(full_node):
     full = full_node()
     budget = full.create(BUDGETS, spec={"selector": {}, "maxUnavailable": 0})
