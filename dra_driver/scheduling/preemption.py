@@ -16,7 +16,7 @@ from typing import NamedTuple
 from dra_driver.concurrency import deadlines
 from dra_driver.errors import PluginError, quoted
 from dra_driver.plan import device_names
-from dra_driver.scheduling import node_fit
+from dra_driver.scheduling import holds, node_fit
 from dra_driver.scheduling.allocator import Allocator
 from dra_driver.scheduling.cluster import IMPLICIT_RESOURCE, Cluster
 from dra_driver.scheduling.objects import DisruptionBudget, Node, Pod
@@ -52,7 +52,7 @@ def is_waiting(pod: Pod) -> bool:
 def choose(
     pod: Pod, cluster: Cluster, budgets: Collection[DisruptionBudget], now: datetime
 ) -> Preemption | None:
-    """None if the pod does not wait for our devices, or will get them without an eviction.
+    """None if the pod does not wait for our devices, or must only wait a little.
 
     Raises NotPossible, and what the allocator raises.
     """
@@ -69,6 +69,8 @@ def choose(
     if any(each.fits_without([]) for each in nodes):
         return None
     nodes = [each for each in nodes if not each.has_devices([]) and each.fits_without(each.lower)]
+    if not nodes and any(map(holds.read, cluster.nodes.values())):
+        return None  # That node's turn will come.
     if not nodes:
         raise NotPossible("It would not fit on any node even without the pods of lower priority.")
     if found := _fewest(nodes) or _few(nodes[:_MAX_NODES_TO_EMPTY]):

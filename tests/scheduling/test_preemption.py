@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dra_driver.scheduling import preemption
+from dra_driver.scheduling.holds import KEY
 from dra_driver.scheduling.objects import Metadata, Taint
 from dra_driver.scheduling.preemption import NotPossible
 from dra_driver.scheduling.resources import DeviceTaintRule, TaintRuleSpec, TaintSelector
@@ -67,6 +68,14 @@ def test_a_node_that_the_pod_may_not_use_is_left_alone(world, spec):
     assert victims(world) == {"middle"}
     world.pending(tolerations=[{"operator": "Exists"}])
     assert victims(world) == {"young"}
+
+
+def test_a_node_that_is_held_for_another_pod_is_waited_for(world):
+    hold = '{"pod": "other", "victims": [], "until": "2030-01-01T00:00:00Z"}'
+    world.nodes["a"]["metadata"]["annotations"] = {KEY: hold}
+    world.nodes["a"]["spec"]["taints"] = [{"key": KEY, "value": "other", "effect": "NoSchedule"}]
+    world.pending(nodeSelector={"name": "a"})
+    assert victims(world) is None
 
 
 def test_a_device_that_a_rule_taints_is_not_worth_freeing(world):
