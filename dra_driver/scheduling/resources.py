@@ -1,11 +1,17 @@
 """The fields of resource.k8s.io's objects that decide which devices a claim gets."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from dra_driver.plan.allocation import DRIVER_NAME
 from dra_driver.scheduling.objects import Condition, Fields, NodeSelector, Object, Taint, Toleration
+
+Item = TypeVar("Item")
+if TYPE_CHECKING:
+    ListOrNull = list
+else:  # The API server sends these as null when they are empty. `__post_init__` mends that.
+    ListOrNull = list[Item] | None
 
 
 class Attribute(Fields):
@@ -71,10 +77,11 @@ class SliceSpec(Fields):
     driver: str
     pool: PoolName
     node_name: str = ""
-    devices: list[Device] = []
+    devices: ListOrNull[Device] = []
     shared_counters: list[CounterSet] = []
 
     def __post_init__(self) -> None:
+        self.devices = self.devices or []
         # A GPU's slices differ only in name. One copy saves memory, and a selector runs once.
         first: dict[bytes, Device] = {}
         for device in self.devices:
@@ -156,8 +163,11 @@ class Constraint(Fields):
 
 
 class DeviceClaim(Fields):
-    requests: list[Request] = []
+    requests: ListOrNull[Request] = []
     constraints: list[Constraint] = []
+
+    def __post_init__(self) -> None:
+        self.requests = self.requests or []
 
 
 class ClaimSpec(Fields):
