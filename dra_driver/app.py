@@ -33,6 +33,7 @@ from dra_driver.controllers.pool_exits import PoolExits
 from dra_driver.controllers.rescans import Rescans
 from dra_driver.controllers.slices import SlicePublisher
 from dra_driver.controllers.supervisor import BUSY_DELAY, Supervisor
+from dra_driver.controllers.used_memory import UsedMemory
 from dra_driver.controllers.wanted_devices import WantedDevices
 from dra_driver.host.notifier import Notifier
 from dra_driver.kubelet.dra import DraPlugin
@@ -182,7 +183,8 @@ def leader_controllers(
     features = Features(api, name)
     wanted = WantedDevices(status, parts.layouts, features, problems, parts.own_node.cordons)
     slices = SlicePublisher(api, name, wanted.devices, problems)
-    writer = ClaimStatusWriter(parts.reader, status, parts.claim_problems.refusals)
+    used = UsedMemory(status)
+    writer = ClaimStatusWriter(parts.reader, status, used, parts.claim_problems.refusals)
     alerts = GpuAlerts(status, problems, events)
     budgets = Budgets(status, parts.workloads, problems, events)
     evictions = Evictions(
@@ -253,9 +255,10 @@ def leader_controllers(
         slices.informer.controller(),
         Controller("list devices", slices.check, [gpus, health, labels, record], delay=_SOON),
         Controller("publish slices", slices.reconcile, [slices.on_outdated]),
+        Controller("compare used memory", used.reconcile, interval=2),
         Controller("write claim status", writer.reconcile,
-                   [claim, refused, condition, gpus, health, *enforcement], keys=writer.uids,
-                   delay=_SOON, retry=(0.5, 300)),
+                   [claim, refused, condition, gpus, health, used.on_change, *enforcement],
+                   keys=writer.uids, delay=_SOON, retry=(0.5, 300)),
         Controller("rebuild a record", damaged.rebuild, [partial_record], keys=damaged.uids),
         Controller("name an inherited claim", claims.find_name, [partial_record],
                    keys=claims.unnamed),

@@ -1,4 +1,4 @@
-"""Writes each device's GPU, limits and readiness into its claim's status, or why it is refused."""
+"""Writes each device's GPU, limits, use and readiness, or its refusal, into its claim's status."""
 
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -12,6 +12,7 @@ from dra_driver.cluster.api import RESOURCE, ApiRefusal, Json, path
 from dra_driver.concurrency.queue import NotYet
 from dra_driver.concurrency.waiting import Throttle
 from dra_driver.config import quantity
+from dra_driver.controllers.used_memory import UsedMemory
 from dra_driver.plan import device_names
 from dra_driver.plan.allocation import DRIVER_NAME, ClaimRef
 from dra_driver.plan.model import Record
@@ -36,9 +37,11 @@ class ClaimStatusWriter:
         self,
         reader: ClaimReader,
         status: NodeStatus,
+        used: UsedMemory,
         refusals: Mapping[str, tuple[ClaimRef, Problem]],
     ) -> None:
         self._reader, self._status, self._refusals = reader, status, refusals
+        self._used = used
         self._adopted = status.records.uids()
         self._written: dict[str, _Written] = {}
         self._was_refused = False
@@ -65,7 +68,7 @@ class ClaimStatusWriter:
         claim = record.plan.claim
 
         def entries_after(before: list[Json], _results: object = None) -> list[Json]:
-            return [_entry(device, before) for device in devices]
+            return [_entry(device, before, self._used) for device in devices]
 
         known = self._written.get(claim.uid)
         # A new record may be a new allocation, and a deallocation wipes the status.
@@ -126,7 +129,7 @@ def _distinct(devices: list[DeviceStatus]) -> list[DeviceStatus]:
     return list(by_key.values())
 
 
-def _entry(now: DeviceStatus, before: list[Json]) -> Json:
+def _entry(now: DeviceStatus, before: list[Json], used: UsedMemory) -> Json:
     device = now.device
     entry: Json = {"driver": DRIVER_NAME, "pool": now.node.node_name, "device": device.name}
     entry |= {"shareID": device.share_id} if device.share_id else {}
@@ -143,8 +146,11 @@ def _entry(now: DeviceStatus, before: list[Json]) -> Json:
     else:
         status, reason, message = "True", "Prepared", "The device is prepared and verified."
     entry["conditions"] = [_ready(status, reason, message, was)]
-    # What is known of a GPU that has gone stays.
-    data = _data(now) if device.gpu in now.node.gpus else earlier.get("data")
+    data = dict(earlier.get("data") or {})
+    memory_used = used.of(now.node, now.plan, device, data.pop("memoryUsed", None))
+    if device.gpu in now.node.gpus:  # What is known of a GPU that has gone stays.
+        data = _data(now)
+    data |= {"memoryUsed": memory_used} if memory_used else {}
     return entry | ({"data": data} if data else {})
 
 
@@ -176,9 +182,12 @@ def _ready(status: str, reason: str, message: str, was: Json) -> Json:
 
 
 def _data(now: DeviceStatus) -> Json:
+    gpu, share = now.node.gpus[now.device.gpu], now.device.share
+    memory = (share.memory_mib or 0) * quantity.MIB if share else gpu.memory_bytes
     data: Json = {
-        "uuid": now.node.gpus[now.device.gpu].uuid,
+        "uuid": gpu.uuid,
         "sharing": now.device.sharing,
+        "memory": memory and not now.device.admin and quantity.show(memory),
         "memoryLimit": now.memory_limit_bytes and quantity.show(now.memory_limit_bytes),
         "activeThreadPercentage": now.thread_percentage,
         "timeSliceInterval": now.device.time_slice,

@@ -34,6 +34,8 @@ def test_status_names_gpu_and_limits_beside_other_drivers_and_is_written_once(ma
     assert entries[0]["data"] == {
         "uuid": rig.gpu("gpu-0").uuid,
         "sharing": "Isolated",
+        "memory": "4Gi",
+        "memoryUsed": "0",
         "memoryLimit": "4Gi",
         "activeThreadPercentage": 30,
         "budgetMode": "Report",
