@@ -17,13 +17,25 @@ from dra_driver import settings
 from dra_driver.cli import main as cli
 from dra_driver.cli.cleanup.command import Cleanup
 from dra_driver.cli.doctor.command import Diagnosis
+from dra_driver.cli.kubectl_gpu import main as kubectl_gpu
+from dra_driver.cli.kubectl_gpu.drain.command import Drain
+from dra_driver.cli.kubectl_gpu.target import Cordon
+from dra_driver.cli.kubectl_gpu.top.report import Top
 from dra_driver.cli.status.report import Status
 from dra_driver.cli.validate.command import Validation
 from dra_driver.reasons import Reason
 from hack.localcluster.processes import REPOSITORY, ClusterError, run
 
 SNAPSHOT = Path(__file__).with_suffix(".json")
-_REPORTS = {"status": Status, "doctor": Diagnosis, "validate": Validation, "cleanup": Cleanup}
+_REPORTS = {
+    "status": Status,
+    "doctor": Diagnosis,
+    "validate": Validation,
+    "cleanup": Cleanup,
+    "kubectl gpu top": Top,
+    "kubectl gpu cordon": Cordon,
+    "kubectl gpu drain": Drain,
+}
 
 
 class Release(msgspec.Struct):
@@ -38,7 +50,10 @@ def last_release() -> Release:
 def current_names() -> dict[str, list[str]]:
     values = json.loads((REPOSITORY / "deployments/helm/dra-driver/values.schema.json").read_text())
     kinds = {
-        "commands and flags": _flags(cli.parser(), "dra-driver"),
+        "commands and flags": [
+            *_flags(cli.parser(), "dra-driver"),
+            *_flags(kubectl_gpu.parser(), "kubectl gpu"),
+        ],
         "environment variables": _variables(),
         "Helm values": (path.removeprefix(".") for path in _fields(values, values)),
         "metrics": _metrics(),

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
+from dra_driver.config.quantity import MIB
 from dra_driver.errors import printable
 
 FINE, PROBLEM_FOUND = 0, 1
@@ -20,9 +21,16 @@ Shown = TypeVar("Shown", bound=Report)
 
 def show(report: Shown, output: str, as_text: Callable[[Shown], Iterable[str]]) -> None:
     if output == "json":
-        lines = [msgspec.json.format(msgspec.json.encode(report)).decode()]
+        _write([msgspec.json.format(msgspec.json.encode(report)).decode()])
     else:
-        lines = [printable(line).rstrip() for line in as_text(report)]
+        say(*as_text(report))
+
+
+def say(*lines: str) -> None:
+    _write(printable(line).rstrip() for line in lines)
+
+
+def _write(lines: Iterable[str]) -> None:
     sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode())
     sys.stdout.flush()
 
@@ -31,6 +39,11 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]
     cells = [heading, *([("-" if cell in (None, "") else str(cell)) for cell in r] for r in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)) for row in cells]
+
+
+def size(amount: int) -> str:
+    mib = amount // MIB
+    return f"{mib / 1024:.1f}".removesuffix(".0") + "Gi" if mib >= 1024 else f"{mib}Mi"
 
 
 def counted(number: int, noun: str) -> str:

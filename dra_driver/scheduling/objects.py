@@ -194,6 +194,7 @@ class Container(Fields):
 class Volume(Fields):
     persistent_volume_claim: dict[str, Any] | None = None
     ephemeral: dict[str, Any] | None = None
+    empty_dir: dict[str, Any] | None = None
 
 
 class PodClaim(Fields):

@@ -57,6 +57,8 @@ def test_the_git_url_and_the_wheel_each_give_a_working_plugin(make_rig, tmp_path
         assert (code, diagnosis["checks"][-1]["result"]) == (0, "ok")
         assert run(plugin.PROGRAM, "--version").strip() == release.version
         run(plugin.PROGRAM, "validate", PROJECT / "deployments/examples/mps.yaml")
+        top = run(venv / "bin/kubectl-gpu", "top", "--kubeconfig", rig.api.server.kubeconfig)
+        assert rig.name in top.split()
         _, status = report(rig, "status", program=plugin.PROGRAM)
         assert [each["uid"] for each in status["claims"]] == [claim.uid]
         rig.plugin.unprepare(claim)

@@ -20,6 +20,12 @@ _COMMANDS = {
     "drain": ("cordon one GPU, and evict its pods", "the GPU is not empty in time"),
 }
 
+_DRAIN_FLAGS = {
+    "--force": "also evict pods that no controller would create again",
+    "--delete-emptydir-data": "also evict pods that have an emptyDir",
+    "--ignore-daemonsets": "go on, and leave the pods of DaemonSets",
+}
+
 
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
@@ -40,8 +46,25 @@ def parser() -> argparse.ArgumentParser:
         )
         _add_common_flags(command)
         if name == "why":
-            command.add_argument("pod", metavar="POD")
+            command.add_argument("pod", metavar="POD", help="the pod's name")
+        elif name == "top":
+            command.add_argument("node", metavar="NODE", nargs="?", help="default: all nodes")
+        else:
+            _add_gpu_arguments(command, name)
     return top
+
+
+def _add_gpu_arguments(command: argparse.ArgumentParser, name: str) -> None:
+    command.add_argument("node", metavar="NODE", help="the node's name")
+    command.add_argument("gpu", metavar="GPU", help="a name such as gpu-3, an index or a UUID")
+    timeout = "5m" if name == "drain" else "30s"
+    command.add_argument("--timeout", default=timeout, help=f"how long to wait; default {timeout}")
+    command.add_argument("--dry-run", action="store_true", help="only say what would happen")
+    if name != "uncordon":
+        command.add_argument("--reason", help="a note, which top shows")
+    if name == "drain":
+        for flag, effect in _DRAIN_FLAGS.items():
+            command.add_argument(flag, action="store_true", help=effect)
 
 
 def _add_common_flags(command: argparse.ArgumentParser) -> None:

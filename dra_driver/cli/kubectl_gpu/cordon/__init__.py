@@ -1,0 +1,1 @@
+"""`kubectl gpu cordon`: keeps new pods off one GPU."""

@@ -1,0 +1,1 @@
+"""`kubectl gpu drain`: cordons one GPU, and evicts its pods."""

@@ -1,0 +1,1 @@
+"""`kubectl gpu top`: what is offered, allocated and used. It only looks."""

@@ -1,0 +1,1 @@
+"""`kubectl gpu uncordon`: puts a GPU back into service."""

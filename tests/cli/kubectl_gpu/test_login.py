@@ -1,0 +1,90 @@
+"""`kubectl gpu` must end up in the same cluster as kubectl, as the same user."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from dra_driver.cli.kubectl_gpu.login import log_in
+from hack import downloads
+from tests.harness.kubectl_gpu import run
+
+
+@pytest.fixture
+def config(api):
+    return json.loads(api.server.kubeconfig.read_text())
+
+
+def written(path, content):
+    path.write_text(json.dumps(content))
+    return str(path)
+
+
+def test_a_list_of_files_is_merged_as_kubectl_does_it(config, tmp_path, monkeypatch):
+    def choosing(name):
+        context = {"cluster": "local", "user": "local", "namespace": name}
+        chosen = {"contexts": [{"name": name, "context": context}], "current-context": name}
+        return written(tmp_path / name, {"apiVersion": "v1", "kind": "Config"} | chosen)
+
+    (tmp_path / "empty").touch()
+    whole = written(tmp_path / "whole", config)
+    files = [f"{tmp_path}/absent", f"{tmp_path}/empty", choosing("a"), choosing("b"), whole]
+    monkeypatch.setenv("KUBECONFIG", ":".join(files))
+    view = [downloads.program("kubectl"), "config", "view", "--minify", "-o=jsonpath={..namespace}"]
+
+    api, namespace = log_in(None, None)
+
+    assert namespace == subprocess.check_output(view, text=True, timeout=60) == "a"
+    assert api.request("GET", "/api/v1/namespaces")["items"]
+    assert log_in(None, "b")[1] == "b"
+    assert log_in(whole, None)[1] == "default"
+
+
+def test_a_credential_plugin_is_run_and_its_failure_is_no_login(api, config, tmp_path, caplog):
+    version = "client.authentication.k8s.io/v1"
+
+    def with_plugin(*command):
+        plugin = {"apiVersion": version, "command": command[0], "args": command[1:]}
+        users = [{"name": "local", "user": {"exec": plugin}}]
+        return run("top", "--kubeconfig", written(tmp_path / "config", config | {"users": users}))
+
+    answer = {"apiVersion": version, "kind": "ExecCredential"}
+    good = with_plugin("echo", json.dumps(answer | {"status": {"token": api.server.token}}))
+    bad = with_plugin("sh", "-c", "echo session expired >&2; exit 1")
+
+    assert (good.code, "may not" in good.out) == (0, False)
+    assert (bad.code, bad.out) == (2, "")
+    assert 'The credential plugin of the user "local" failed.' in bad.err
+    assert "session expired" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "message"),
+    [
+        ({}, ["--context=other"], "name other"),
+        ({}, ["--kubeconfig=/absent"], 'There is no kubeconfig at "/absent"'),
+        ({"current-context": ""}, [], "no current context"),
+        ({"users": [{"name": "local", "user": {"token": "wrong"}}]}, [], "Unauthorized"),
+    ],
+)
+def test_a_bad_login_is_one_line_that_says_why(config, tmp_path, change, flags, message):
+    outcome = run("--kubeconfig", written(tmp_path / "config", config | change), "top", *flags)
+
+    assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
+    assert message in outcome.err
+
+
+def test_kubectl_finds_the_plugin_and_it_runs_with_no_privilege(api):
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", "--no-new-privs"]
+    path = f"{os.path.dirname(sys.executable)}:{os.defpath}"
+
+    output = subprocess.check_output(
+        [*powerless, downloads.program("kubectl"), "gpu", "top", api.new_node()],
+        env={"PATH": path, "KUBECONFIG": api.server.kubeconfig},
+        text=True,
+        timeout=60,
+    )
+
+    assert output == "No GPU was found.\n"
