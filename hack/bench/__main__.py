@@ -19,6 +19,7 @@ _IN_PYTEST = {
     "scale": "tests/load/bench_node.py::test_384_claims",
     "budgets": "tests/load/bench_budgets.py",
     "soak": "tests/load/bench_node.py::test_5000_cycles",
+    "top": "tests/load/bench_top.py",
     "burst": "e2e/bench_burst.py",
 }
 _PARTS = [*_ON_CLUSTER, *_IN_PYTEST]

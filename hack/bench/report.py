@@ -50,7 +50,7 @@ def sections(results: Results) -> dict[str, str]:
     found = {"calls": _calls(results)} if {"real", "simulated"} <= results.keys() else {}
     if found and "scale" in results:
         found = {"summary": _summary(results)} | found
-    parts = {"scale": _scale, "budgets": _budgets, "soak": _soak, "burst": _burst}
+    parts = {"scale": _scale, "budgets": _budgets, "soak": _soak, "top": _top, "burst": _burst}
     for name, paragraphs in parts.items():
         if name in results:
             found[name] = paragraphs(results[name])
@@ -140,6 +140,14 @@ def _soak(soak: dict[str, Any]) -> list[str]:
             ["Last fifth", *soak["before"]],
             [[when, *_cells(soak[when])] for when in ("before", "after")],
         ),
+    ]
+
+
+def _top(top: dict[str, Any]) -> list[str]:
+    return [
+        f"**`kubectl gpu top`** with {top['nodes']:,} nodes, {top['devices']:,} devices and "
+        f"{top['claims']:,} claims. The lists have these many pages: {_counts(top['pages'])}.",
+        _table(list(top["runs"][0]), [_cells(each) for each in top["runs"]]),
     ]
 
 
