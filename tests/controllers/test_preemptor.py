@@ -41,10 +41,10 @@ class MortalApi(Api):
 class FullNode:
     """Three GPUs, each with a running pod, and an urgent pod that wants two."""
 
-    def __init__(self, api):
+    def __init__(self, api, *other_nodes):
         self.api, self.node, self.name = api, api.new_node(), f"x{uuid.uuid4().hex[:8]}"
         self.client = MortalApi(str(api.server.kubeconfig), Throttle(0, 0))
-        self.url, self._made = f"/api/v1/nodes/{self.node}", []
+        self.url, self.made = f"/api/v1/nodes/{self.node}", []
         node = api.call("GET", self.url)
         api.call("PUT", f"{self.url}/status", node | {"status": {"allocatable": {"pods": "9"}}})
         pool = {"name": self.node, "resourceSliceCount": 1}
@@ -61,8 +61,11 @@ class FullNode:
         self.create("/apis/scheduling.k8s.io/v1/priorityclasses", value=1000)
         self.others = [self.run(f"gpu-{n}") for n in range(3)]
         main = {"name": "main", "image": "none", "resources": {"limits": {resource: "2"}}}
-        term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [self.node]}]}
-        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        terms = [
+            {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [name]}]}
+            for name in (self.node, *other_nodes)
+        ]
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
         spec = {
             "containers": [main],
             "priorityClassName": self.name,
@@ -75,8 +78,8 @@ class FullNode:
 
     def create(self, url, **fields):
         self.api.call("POST", url, {"metadata": {"name": self.name}, **fields})
-        self._made.append(f"{url}/{self.name}")
-        return self._made[-1]
+        self.made.append(f"{url}/{self.name}")
+        return self.made[-1]
 
     def run(self, gpu):
         claim = self.api.new_claim([result(gpu) | {"pool": self.node}], [])
@@ -122,16 +125,16 @@ class FullNode:
         self.api.call("PUT", self.url, node)
 
     def close(self):
-        for url in self._made:
+        for url in self.made:
             self.api.call("DELETE", url)
-        self._made.clear()
+        self.made.clear()
 
 
 @pytest.fixture
 def full_node(api, monkeypatch):
     monkeypatch.setattr(held_nodes, "_WATCH_TIMEOUT", 0)
     with contextlib.ExitStack() as stack:
-        yield lambda: stack.enter_context(contextlib.closing(FullNode(api)))
+        yield lambda *others: stack.enter_context(contextlib.closing(FullNode(api, *others)))
 
 
 def test_a_kill_before_any_write_costs_no_further_pod(full_node):
@@ -150,6 +153,15 @@ def test_a_kill_before_any_write_costs_no_further_pod(full_node):
         if has_survived:
             break
     assert writes == 4  # The hold, two evictions and the toleration.
+
+
+def test_a_pod_that_has_a_hold_gets_none_on_another_node(full_node):
+    spare = full_node()
+    spare.api.call("DELETE", spare.made.pop())  # Its own urgent pod.
+    full = full_node(spare.node)
+    for _ in range(2):
+        full.lead(writes=1)
+    assert full.is_held() != spare.is_held()
 
 
 def test_a_pod_that_loses_its_room_gets_no_second_turn(full_node):
