@@ -7,9 +7,11 @@ featureGates:
   DRADeviceTaints: true
   DRAExtendedResource: true
   DRAPartitionableDevices: true
+  MutatingAdmissionPolicy: true
   ResourceHealthStatus: true
-# With DRADeviceTaints, the scheduler places no pod until it can list DeviceTaintRules.
 runtimeConfig:
+  admissionregistration.k8s.io/v1beta1: "true"
+  # With DRADeviceTaints, the scheduler places no pod until it can list DeviceTaintRules.
   resource.k8s.io/v1alpha3: "true"
 containerdConfigPatches:
   - |

@@ -19,8 +19,10 @@ ALPHA_GATES = (
     "DRADeviceTaints",
     "DRAExtendedResource",
     "DRAPartitionableDevices",
+    "MutatingAdmissionPolicy",
     "ResourceHealthStatus",
 )
+ALPHA_APIS = ("admissionregistration.k8s.io/v1beta1", "resource.k8s.io/v1alpha3")
 # audit.log lists the plugin's calls and nothing else, for tests of what it asks and how often.
 _PLUGIN = {"userGroups": ["system:serviceaccounts:dra-driver"]}
 _SLICES = {"group": "resource.k8s.io", "resources": ["resourceslices"]}
@@ -37,8 +39,11 @@ AUDIT_POLICY = {
 
 
 def gates_flag(alpha_gates: bool) -> str:
-    value = str(alpha_gates).lower()
-    return "--feature-gates=" + ",".join(f"{gate}={value}" for gate in ALPHA_GATES)
+    return f"--feature-gates={_switches(ALPHA_GATES, alpha_gates)}"
+
+
+def _switches(names: Sequence[str], are_on: bool) -> str:
+    return ",".join(f"{name}={str(are_on).lower()}" for name in names)
 
 
 def kubeconfig(directory: Path, user: str) -> Path:
@@ -93,7 +98,7 @@ class ControlPlane:
         api_server: list[str | Path] = [
             downloads.program("kube-apiserver"),
             gates_flag(alpha_gates),
-            f"--runtime-config=resource.k8s.io/v1alpha3={str(alpha_gates).lower()}",
+            f"--runtime-config={_switches(ALPHA_APIS, alpha_gates)}",
             f"--etcd-servers={etcd_url}",
             f"--bind-address={address}",
             f"--advertise-address={address}",

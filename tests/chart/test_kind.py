@@ -15,7 +15,7 @@ import yaml
 
 from hack import downloads
 from hack.localcluster import cluster
-from hack.localcluster.control_plane import ALPHA_GATES
+from hack.localcluster.control_plane import ALPHA_APIS, ALPHA_GATES
 from hack.localcluster.images import Image
 from hack.localcluster.node import KUBELET_SYSCTLS
 from hack.with_kind.node_image import VERSION
@@ -102,7 +102,7 @@ def test_kind_accepts_a_config_with_cdi_and_the_kubernetes_of_the_tests(file, re
     (patch,) = config["containerdConfigPatches"]
     assert tomllib.loads(patch)["plugins"]["io.containerd.grpc.v1.cri"] == {"enable_cdi": True}
     assert config["featureGates"] == dict.fromkeys(ALPHA_GATES, True)
-    assert config["runtimeConfig"] == {"resource.k8s.io/v1alpha3": "true"}
+    assert config["runtimeConfig"] == dict.fromkeys(ALPHA_APIS, "true")
     assert all(f":{VERSION}@" in node["image"] for node in config["nodes"])
     assert config["nodes"][-1]["labels"]["nvidia.com/gpu.present"] == "true"
 
