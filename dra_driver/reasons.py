@@ -84,6 +84,7 @@ class NodeProblem(Reason):
     NodeTainted = auto()  # No pod with a claim has tolerated the node's `nvidia.com/` taint.
     NvidiaHookUnavailable = auto()  # The optional `nvidia-cdi-hook` cannot run, and is left out.
     OtherDRADriver = auto()  # NVIDIA's DRA driver still serves GPUs on the node.
+    PartitionableDevicesOff = auto()  # `sizes` or `keepTogether` needs a gate that is off.
     PoolTooLarge = auto()  # A pool has more shares than its MPS server takes clients.
     ProfileDoesNotFit = auto()  # A GPU is not published: its slices do not fit it or `maxShare`.
     ProfileMatchesNoGPU = auto()  # A profile applies to no GPU, or its `nodeLabels` to no node.

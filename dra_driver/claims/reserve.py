@@ -6,8 +6,8 @@ from dra_driver.claims.steps.compute_mode import wanted_mode
 from dra_driver.errors import PluginError
 from dra_driver.gpus import compute_mode
 from dra_driver.gpus.inventory import Inventory
-from dra_driver.plan.layout import WHOLE
-from dra_driver.plan.model import ClaimPlan, Record
+from dra_driver.plan.layout import WHOLE, Layout
+from dra_driver.plan.model import ClaimPlan, Device, Record
 from dra_driver.plan.shares import is_laid_out_as
 from dra_driver.state.locks import Locks
 from dra_driver.state.pending_resets import PendingResets
@@ -77,9 +77,26 @@ def check_room(plan: ClaimPlan, gpu: str, neighbours: list[Record]) -> None:
         promised = sum(device.share.memory_mib or 0 for device in everyone if device.share)
         if promised > layout.memory_mib or 0 < layout.count < len(everyone):
             raise DeviceBusy(f"The rest of {gpu}", [other.plan for other in neighbours])
+    if layout.cuts:
+        _check_counters(gpu, layout, everyone, neighbours)
     if len(intervals := {device.time_slice for device in everyone if device.time_slice}) > 1:
         raise PluginError(
             f"The claims on {gpu} ask for the time slices {' and '.join(sorted(intervals))}, but "
             "a GPU has only one.",
             "Use the same sharing.timeSlicingConfig.interval, or none.",
         )
+
+
+def _check_counters(
+    gpu: str, layout: Layout, devices: list[Device], neighbours: list[Record]
+) -> None:
+    """Slices of several sizes overlap, and schedulers have had bugs in counting them."""
+    slices = layout.slices(gpu)
+    if layout.holds([slices[device.name] for device in devices]):
+        return
+    if neighbours:
+        raise DeviceBusy(f"The rest of {gpu}", [other.plan for other in neighbours])
+    raise PluginError(
+        f"The scheduler gave the claim more slices of {gpu} than fit on it together.",
+        "Delete the pod, and check that the scheduler has the gate DRAPartitionableDevices on.",
+    )

@@ -5,12 +5,16 @@ import re
 from dra_driver.cluster.api import Json
 from dra_driver.config import quantity
 from dra_driver.gpus.gpu import Gpu
+from dra_driver.plan.cuts import Cut
 from dra_driver.plan.layout import WHOLE, Layout
 
 _MAX_STRING = 64
 
 
 def describe(gpu: Gpu, layout: Layout = WHOLE) -> list[Json]:
+    if layout.kind == "slices":
+        by_cut = {cut: _slice(gpu, layout, cut) for cut in layout.sizes}
+        return [{"name": name, **by_cut[cut]} for name, cut in layout.slices(gpu.name).items()]
     device: Json = {"attributes": _attributes(gpu, layout)}
     if capacity := _capacity(gpu, layout):
         device["capacity"] = capacity
@@ -19,7 +23,27 @@ def describe(gpu: Gpu, layout: Layout = WHOLE) -> list[Json]:
     return [{"name": name, **device} for name in layout.device_names(gpu.name)]
 
 
-def _attributes(gpu: Gpu, layout: Layout) -> Json:
+def counter_sets(gpu: Gpu, layout: Layout) -> list[Json]:
+    """What the GPU has, if its devices overlap."""
+    counters = _values(memory=layout.memory_mib * quantity.MIB, shares=layout.max_cuts)
+    return [{"name": gpu.name, "counters": counters}] if layout.needs_counters else []
+
+
+def _slice(gpu: Gpu, layout: Layout, cut: Cut) -> Json:
+    device: Json = {"attributes": _attributes(gpu, layout, cut.profile)}
+    if capacity := _values(memory=cut.memory_mib * quantity.MIB, compute=cut.compute):
+        device["capacity"] = capacity
+    if layout.needs_counters:
+        counters = _values(memory=cut.cost_mib * quantity.MIB, shares=1)
+        device["consumesCounters"] = [{"counterSet": gpu.name, "counters": counters}]
+    return device
+
+
+def _values(**amounts: int | None) -> Json:
+    return {name: {"value": quantity.show(amount)} for name, amount in amounts.items() if amount}
+
+
+def _attributes(gpu: Gpu, layout: Layout, profile: str | None = None) -> Json:
     strings = {
         "type": "gpu",
         "uuid": gpu.uuid,
@@ -33,7 +57,7 @@ def _attributes(gpu: Gpu, layout: Layout) -> Json:
     if layout != WHOLE:
         strings |= {"parentUUID": gpu.uuid, "sharing": layout.mode}
     if layout.kind == "slices":
-        strings |= {"type": "slice", "profile": layout.profile}
+        strings |= {"type": "slice", "profile": profile}
     if gpu.mig:
         strings |= {"type": "mig", "parentUUID": gpu.mig.parent_uuid, "profile": gpu.mig.profile}
     versions = {
@@ -56,10 +80,7 @@ def _capacity(gpu: Gpu, layout: Layout) -> Json:
     if layout.kind == "consumable":
         # Without a policy, the first consumer would take all of a MIG device's engines.
         return {name: _consumable(n, 0, 0) for name, n in amounts.items() if n} | _amounts(layout)
-    if layout.kind == "slices":
-        amounts |= {"memory": layout.memory_mib * quantity.MIB} if layout.memory_mib else {}
-        amounts |= {"compute": layout.compute} if layout.compute else {}
-    elif gpu.memory_bytes is not None:
+    if gpu.memory_bytes is not None:
         amounts["memory"] = gpu.memory_bytes
     return {name: {"value": quantity.show(amount)} for name, amount in amounts.items()}
 

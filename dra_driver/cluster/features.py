@@ -1,5 +1,6 @@
 """Finds out what the cluster can do. With a gate off, the API server silently drops its fields."""
 
+import time
 from functools import cached_property
 
 import structlog
@@ -13,6 +14,8 @@ from dra_driver.problems import Problem
 log = structlog.get_logger()
 
 _FIRST_SAFE_FOR_CONSUMABLE = (1, 35)
+_FIRST_WITH_COUNTERS_APART = (1, 35)
+_VERSION_SECONDS = 300.0
 _FLAW = (
     "On Kubernetes 1.34, consumable capacity strands GPUs, and a claim with count: 2 can crash the "
     "scheduler."
@@ -23,6 +26,7 @@ class Features:
     def __init__(self, api: Api, node_name: str) -> None:
         self._api, self._node_name = api, node_name
         self._has_warned = False
+        self._version_expiry = time.monotonic() + _VERSION_SECONDS
 
     def usable_shares(self, asked: str, gpu_count: int) -> tuple[str, list[Problem]]:
         """The value of --consumable-shares that is safe to publish, and why if it is another."""
@@ -47,6 +51,21 @@ class Features:
         return self._keeps("taints", [{"key": f"{DRIVER_NAME}/trial", "effect": "NoSchedule"}])
 
     @cached_property
+    def has_counters(self) -> bool:
+        """Without devices, the trial has a shape that every version takes."""
+        counters = [{"name": "trial", "counters": {"memory": {"value": "1"}}}]
+        return "sharedCounters" in self._stored({"sharedCounters": counters})
+
+    @property
+    def has_counters_apart(self) -> bool:
+        """Whether counters go into ResourceSlices of their own."""
+        # The control plane may be upgraded under the plugin, and then refuses the old shape.
+        if time.monotonic() > self._version_expiry:
+            vars(self).pop("_version", None)
+            self._version_expiry = time.monotonic() + _VERSION_SECONDS
+        return self._version >= _FIRST_WITH_COUNTERS_APART
+
+    @cached_property
     def _keeps_consumable_capacity(self) -> bool:
         return self._keeps("allowMultipleAllocations", True)
 
@@ -55,16 +74,14 @@ class Features:
         return parse_version(self._api.request("GET", "/version")["gitVersion"])
 
     def _keeps(self, field: str, value: object) -> bool:
+        return field in self._stored({"devices": [{"name": "trial", field: value}]})["devices"][0]
+
+    def _stored(self, content: Json) -> Json:
+        pool = {"name": self._node_name, "resourceSliceCount": 1}
         trial: Json = {
             "metadata": {"generateName": "dry-run-"},
-            "spec": {
-                "driver": DRIVER_NAME,
-                "nodeName": self._node_name,
-                "pool": {"name": self._node_name, "resourceSliceCount": 1},
-                "devices": [{"name": "trial", field: value}],
-            },
+            "spec": {"driver": DRIVER_NAME, "nodeName": self._node_name, "pool": pool, **content},
         }
-        stored = self._api.request(
-            "POST", path(RESOURCE, "resourceslices"), trial, {"dryRun": "All"}
-        )
-        return field in stored["spec"]["devices"][0]
+        url = path(RESOURCE, "resourceslices")
+        stored: Json = self._api.request("POST", url, trial, {"dryRun": "All"})["spec"]
+        return stored

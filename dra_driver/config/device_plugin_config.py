@@ -109,6 +109,8 @@ def _profile(replicas: int, mode: Mode, renamed: bool) -> Profile:
         # The device plugin gives each MPS replica its part of the threads, too.
         compute=max(100 // replicas, 1) if mode == "Pooled" else None,
         mode=mode,
+        # The device plugin spreads. A pool's slices are packed, as a request reaches only one pool.
+        placement="Spread" if mode == "TimeSliced" else "Pack",
         resource_name=f"{_GPU}.shared" if renamed else _GPU,
     )
 

@@ -17,20 +17,20 @@ from dra_driver.problems import Problems
 log = structlog.get_logger()
 
 _SLICES = path(RESOURCE, "resourceslices")
-_DEVICES_PER_SLICE = 64
 _MAX_NODE_NAME_IN_PREFIX = 36
 _FAILURES_TO_REPORT, _FAILURES_BETWEEN_REPORTS = 3, 30
 
 
 class SlicePublisher:
     def __init__(
-        self, api: Api, node_name: str, devices: Callable[[], list[Json]], problems: Problems
+        self, api: Api, node_name: str, contents: Callable[[], list[Json]], problems: Problems
     ) -> None:
-        self._api, self._node_name, self._devices = api, node_name, devices
+        """`contents` gives the devices and counters of each ResourceSlice."""
+        self._api, self._node_name, self._contents = api, node_name, contents
         self._problems, self._failures = problems, 0
         self._selector = f"spec.driver={DRIVER_NAME},spec.nodeName={node_name}"
         # What the API server made of our last write. Writing it again would change nothing.
-        self._accepted: tuple[list[list[Json]], object] | None = None
+        self._accepted: tuple[list[Json], object] | None = None
         self._last_wanted: list[Json] | None = None
         # The watch is only a trigger. It may lag behind a write, so each pass lists again.
         self.informer = Informer(api, _SLICES, self._selector, lambda found: found["spec"])
@@ -38,7 +38,7 @@ class SlicePublisher:
 
     def check(self) -> None:
         """Every prepare may change the devices, and nearly none does: spare the API server."""
-        if self._devices() != self._last_wanted:
+        if self._contents() != self._last_wanted:
             self.on_outdated.send()
 
     def reconcile(self) -> None:
@@ -60,11 +60,7 @@ class SlicePublisher:
 
     def _publish(self) -> None:
         self._last_wanted = None  # A change during this pass must not be compared with the last.
-        devices = self._last_wanted = self._devices()
-        wanted = [
-            devices[start : start + _DEVICES_PER_SLICE]
-            for start in range(0, len(devices), _DEVICES_PER_SLICE)
-        ]
+        wanted = self._last_wanted = self._contents()
         listing = self._api.request("GET", _SLICES, query={"fieldSelector": self._selector})
         present = sorted(listing["items"], key=lambda found: str(found["metadata"]["name"]))
         # A slice's pool cannot be changed, and under two pools a GPU would be booked twice.
@@ -92,7 +88,8 @@ class SlicePublisher:
                 url = path(_SLICES, found["metadata"]["name"])
                 stored.append(self._api.request("PUT", url, found | {"spec": spec})["spec"])
         self._accepted = (wanted, _comparable(stored))
-        log.info("Published devices", devices=len(devices), generation=generation + 1)
+        count = sum(len(spec.get("devices", [])) for spec in specs)
+        log.info("Published devices", devices=count, generation=generation + 1)
         if altered := sorted(set(_lost_fields(_comparable(specs), _comparable(stored), "spec"))):
             self._problems.note(
                 "SlicesAltered",
@@ -103,15 +100,15 @@ class SlicePublisher:
         else:
             self._problems.clear("SlicesAltered")
 
-    def _specs(self, chunks: list[list[Json]], generation: int) -> list[Json]:
+    def _specs(self, contents: list[Json], generation: int) -> list[Json]:
         pool = {
             "name": self._node_name,
             "generation": generation,
-            "resourceSliceCount": len(chunks),
+            "resourceSliceCount": len(contents),
         }
         return [
-            {"driver": DRIVER_NAME, "nodeName": self._node_name, "pool": pool, "devices": chunk}
-            for chunk in chunks
+            {"driver": DRIVER_NAME, "nodeName": self._node_name, "pool": pool, **content}
+            for content in contents
         ]
 
     def _create(self, index: int, spec: Json) -> Json:
@@ -136,7 +133,7 @@ class SlicePublisher:
                 raise
 
 
-def _with_taint_times(chunks: list[list[Json]], present: list[Json]) -> list[list[Json]]:
+def _with_taint_times(contents: list[Json], present: list[Json]) -> list[Json]:
     """The API server would date a taint again with each change to another device."""
     dated = {
         device["name"]: device["taints"]
@@ -150,7 +147,10 @@ def _with_taint_times(chunks: list[list[Json]], present: list[Json]) -> list[lis
         is_same = earlier and _comparable(earlier) == device.get("taints")
         return device | {"taints": earlier} if is_same else device
 
-    return [[keep_time(device) for device in chunk] for chunk in chunks]
+    return [
+        each | {"devices": list(map(keep_time, each["devices"]))} if "devices" in each else each
+        for each in contents
+    ]
 
 
 def _lost_fields(sent: object, stored: object, field: str) -> Iterator[str]:
@@ -165,17 +165,17 @@ def _lost_fields(sent: object, stored: object, field: str) -> Iterator[str]:
         yield field
 
 
-def _comparable(value: object, in_capacity: bool = False) -> object:
+def _comparable(value: object, is_amount: bool = False) -> object:
     """Without what the API server does to it: it respells quantities, and dates taints."""
     if isinstance(value, dict):
         return {
-            key: _comparable(v, in_capacity or key == "capacity")
+            key: _comparable(v, is_amount or key in ("capacity", "counters"))
             for key, v in value.items()
             if key != "timeAdded"
         }
     if isinstance(value, list):
-        return [_comparable(item, in_capacity) for item in value]
-    if in_capacity and isinstance(value, str):
+        return [_comparable(item, is_amount) for item in value]
+    if is_amount and isinstance(value, str):
         with contextlib.suppress(ValueError):
             return quantity.parse(value)
     return value

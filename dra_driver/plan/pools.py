@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from dra_driver.config.node_config import BudgetMode
 from dra_driver.gpus.gpu import Gpu
+from dra_driver.plan.cuts import fixed_mix
 from dra_driver.plan.layout import Layout
 from dra_driver.problems import Problem
 
@@ -16,13 +17,18 @@ def max_clients(gpu: Gpu) -> int:
 
 
 def is_too_large(layout: Layout, gpu: Gpu) -> bool:
-    return layout.mode == "Pooled" and layout.count > max_clients(gpu)
+    return layout.mode == "Pooled" and layout.max_shares > max_clients(gpu)
 
 
 def within_client_limit(layout: Layout, gpu: Gpu, mode: BudgetMode) -> Layout:
     """Report mode publishes what earlier releases did."""
-    is_refused = mode != "Report" and is_too_large(layout, gpu)
-    return replace(layout, count=max_clients(gpu)) if is_refused else layout
+    if mode == "Report" or not is_too_large(layout, gpu):
+        return layout
+    most = max_clients(gpu)
+    if not layout.cuts:
+        return replace(layout, count=most)
+    cuts = layout.cuts if layout.needs_counters else fixed_mix(layout.cuts, layout.memory_mib, most)
+    return replace(layout, cuts=tuple(cuts), max_cuts=most)
 
 
 def too_large(layout: Layout, gpu: Gpu, mode: BudgetMode) -> Problem:
@@ -31,7 +37,7 @@ def too_large(layout: Layout, gpu: Gpu, mode: BudgetMode) -> Problem:
     outcome = "CUDA fails in the rest" if mode == "Report" else f"only {most} are published"
     return Problem(
         "PoolTooLarge",
-        f"The config gives a pool on {gpu.product_name} {layout.count} shares, but its MPS server "
-        f"takes {most} processes, so {outcome}.",
+        f"The config gives a pool on {gpu.product_name} {layout.max_shares} shares, but its MPS "
+        f"server takes {most} processes, so {outcome}.",
         "Lower count or maxSharesPerGpu, raise size, or use mode Isolated.",
     )

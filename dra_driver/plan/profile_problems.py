@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dra_driver.config.node_config import NodeConfig, Profile, Selector
 from dra_driver.errors import PluginError
 from dra_driver.gpus.gpu import Gpu
-from dra_driver.plan.layout import DISABLED, MEMORY, layout_for
+from dra_driver.plan.layout import DISABLED, MEMORY, layout_for, unused_memory_warning
 from dra_driver.problems import Problem
 
 
@@ -36,6 +36,22 @@ def profile_problems(
         )
 
 
+def without_counters(config: NodeConfig, profile: Profile) -> Problem:
+    """For a profile that needs partitionable devices, on a cluster that has none."""
+    outcomes = {
+        "its GPUs are cut into a fixed mix of its sizes": profile.sizes,
+        "pods whose limit is 2 or more slices stay Pending": profile.keep_together,
+    }
+    name = profile_name(config.profiles.index(profile), profile)
+    return Problem(
+        "PartitionableDevicesOff",
+        f"The config's {name} needs partitionable devices, which the cluster lacks, so "
+        f"{', and '.join(outcome for outcome, applies in outcomes.items() if applies)}.",
+        "Switch on the feature gate DRAPartitionableDevices and restart the plugin, or use a "
+        "count or a size, without keepTogether.",
+    )
+
+
 def profile_name(number: int, profile: Profile) -> str:
     return f"profiles[{number}]" + (f" ({profile.name})" if profile.name else "")
 
@@ -45,11 +61,17 @@ def _misfits(
 ) -> Iterator[Problem]:
     """One problem for all GPUs of a model."""
     errors: dict[tuple[str, int | None], dict[str, PluginError]] = defaultdict(dict)
+    warnings: dict[tuple[str, int | None], str | None] = {}
     for gpu in gpus:
+        model = gpu.product_name, gpu.memory_bytes
         try:
             layout_for(gpu, profile, config, consumable_shares)
         except PluginError as error:
-            errors[gpu.product_name, gpu.memory_bytes][gpu.name] = error
+            errors[model][gpu.name] = error
+        else:
+            warnings.setdefault(model, unused_memory_warning(gpu, profile, config))
+    for warning in filter(None, warnings.values()):
+        yield Problem("ConfigWarning", f"With the config's {name}, {warning}")
     for by_gpu in errors.values():
         yield Problem(
             "ProfileDoesNotFit",

@@ -16,7 +16,8 @@ def share_of(result: Result, layout: Layout) -> Share | None:
     if layout.mode == "Counted":
         return Share()
     if layout.kind == "slices":
-        return Share(layout.memory_mib, layout.compute)
+        cut = layout.slices(device_names.parse(result.device).gpu)[result.device]
+        return Share(cut.memory_mib, cut.compute)
     consumed = _consumed(result)
     mib = max(consumed.get("memory", layout.memory_mib * quantity.MIB) // quantity.MIB, 1)
     compute = consumed.get("compute") or None
@@ -63,7 +64,8 @@ def check_pooled(group: MpsGroup, gpus: set[str], layout: Layout) -> None:
         raise InvalidConfig(
             f"it got shares of {' and '.join(sorted(gpus))}, but a container can reach only one "
             "GPU's pool. Ask for one share, or add the constraint "
-            "matchAttribute: gpu.nvidia.com/parentUUID."
+            "matchAttribute: gpu.nvidia.com/parentUUID. For a resource limit, ask the operator to "
+            "set keepTogether in the GPUs' profile."
         )
     if group.shm_mib:
         raise InvalidConfig(

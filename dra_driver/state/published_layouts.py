@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from dra_driver.config.node_config import NodeConfig
+from dra_driver.config.node_config import NodeConfig, Profile
 from dra_driver.errors import PluginError
 from dra_driver.gpus.gpu import Gpu
 from dra_driver.host import files
@@ -16,7 +16,7 @@ from dra_driver.plan import device_names, pools
 from dra_driver.plan.allocation import Result
 from dra_driver.plan.layout import WHOLE, Layout, layout_for
 from dra_driver.plan.model import Record
-from dra_driver.plan.profile_problems import profile_problems
+from dra_driver.plan.profile_problems import profile_problems, without_counters
 from dra_driver.plan.shares import could_come_from, is_laid_out_as
 from dra_driver.problems import Problem
 from dra_driver.state.budget_modes import BudgetModes
@@ -42,15 +42,21 @@ class PublishedLayouts:
         self._publishing = threading.Lock()
 
     def to_publish(
-        self, gpus: Mapping[str, Gpu], consumable_shares: str
+        self,
+        gpus: Mapping[str, Gpu],
+        consumable_shares: str,
+        has_counters: Callable[[], bool] = lambda: True,
     ) -> tuple[dict[str, Layout], list[Problem]]:
         """A GPU in use keeps its layout. Under new names the scheduler would book it again."""
         in_use, labels = self._in_use(), self._labels()
         problems = list(profile_problems(self.config, gpus.values(), labels, consumable_shares))
         layouts, waiting = {}, []
         for name, gpu in gpus.items():
+            profile = self.config.profile_for(gpu, labels)
+            if lacks_counters := profile.needs_counters and not has_counters():
+                problems.append(without_counters(self.config, profile))
             try:
-                wanted = self._wanted(gpu, labels, consumable_shares)
+                wanted = layout_for(gpu, profile, self.config, consumable_shares, lacks_counters)
             except PluginError:  # It is among the problems.
                 layouts[name] = in_use.get(name, _EXCLUDED)
                 continue
@@ -73,6 +79,10 @@ class PublishedLayouts:
         with self._publishing:
             self._remember(layouts)
         return layouts, problems
+
+    def profile_of(self, gpu: Gpu) -> Profile:
+        """In the present config. Its placement is in no layout, and so applies at once."""
+        return self.config.profile_for(gpu, self._labels())
 
     def last_published(self, gpus: Collection[Gpu]) -> dict[str, Layout]:
         """Needs no cluster. A GPU that was never published is left out if labels decide on it."""

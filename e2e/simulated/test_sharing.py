@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import NamedTuple
 
 import pytest
@@ -25,6 +26,7 @@ from e2e.harness.plugin import Plugin
 from e2e.harness.waiting import eventually
 from hack import demo
 from hack.footprint import Footprint
+from hack.localcluster import ClusterError
 from hack.simulator import ComputeMode, SimulatedDriver
 from hack.simulator.profiles import make_mig_devices
 
@@ -100,7 +102,7 @@ class Tenant(NamedTuple):
 
 
 class TestSlices:
-    """These 64 devices fit one ResourceSlice. Among several, the scheduler's order is random."""
+    """These devices fit one ResourceSlice. Among several, the scheduler's order is random."""
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
@@ -259,6 +261,90 @@ class TestSlices:
     def test_any_size_is_refused_on_this_kubernetes_where_a_node_has_several_gpus(self, plugin):
         assert "consumableShares=memory is refused" in plugin.logs(lines=-1)
         assert not any("allowMultipleAllocations" in each for each in plugin.devices().values())
+
+
+def gpus_of(namespace, *pods):
+    """For each pod, the GPU of each device that the scheduler gave it."""
+    allocated = (chain(*namespace.allocation(name).values()) for name in pods)
+    return [[device.partition("-slice-")[0] for device in devices] for devices in allocated]
+
+
+def is_scheduled(namespace, name):
+    return namespace.node_of(name) is not None
+
+
+class TestPlacement:
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def _placed(cls, reconfigure):
+        plugin = reconfigure("budgets.mode=Enforce", config="placement")
+        plugin.wait_published("gpu-1-slice-20480mi-0")
+
+    def test_a_gpu_is_cut_into_the_sizes_that_arrive_and_cut_again_when_they_go(self, namespace):
+        def asking(name, size):
+            return pod(name, limited("main", f"gpu-{size}gb", 1))
+
+        sizes = {"large": 20, "medium": 10, "small": 4, "next": 20, "second": 10}
+        namespace.apply(*(asking(name, size) for name, size in sizes.items()))
+        namespace.apply(asking("waiting", 10))
+        namespace.wait_ready(*sizes)
+
+        first, *gpus = gpus_of(namespace, *sizes)
+        assert [each == first for each in gpus] == [True, True, False, False]
+        assert not is_scheduled(namespace, "waiting")
+        views = side_by_side(lambda name: namespace.container(name).view(), list(sizes)[:3])
+        assert [view.free_mib / 1024 for view in views] == [20, 10, 4]
+        assert [view.multiprocessors for view in views] == [54, 108, 108]
+
+        small = namespace.container("small")
+        clients = [small.start_client(3072).wait_running(), small.start_client(3072)]
+        namespace.wait_event("GPUProcessEvicted", "small")
+        assert clients[0].is_running()
+
+        namespace.delete("pod", "large")
+        namespace.wait_ready("waiting")
+        assert gpus_of(namespace, "waiting") == [first]
+        assert namespace.events(FAILED_PREPARE) == []
+
+    def test_a_limit_of_several_slices_gets_one_gpu_or_waits(self, namespace):
+        def asking(name, count):
+            return pod(name, limited("main", "pooled-4gb", count))
+
+        # Each GPU has 9 slices. The second pod would get 4 of one, and 1 of the other.
+        counts = {"first": 5, "second": 5, "three": 3, "one": 1}
+        namespace.apply(asking("first", 5), asking("second", 5), asking("waiting", 5))
+        namespace.run(asking("three", 3), asking("one", 1))
+        namespace.wait_ready(*counts)
+
+        views = side_by_side(lambda name: namespace.container(name).view(), counts)
+        assert [view.free_mib / 4096 for view in views] == list(counts.values())
+        assert [view.uuid == views[0].uuid for view in views] == [True, False, True, True]
+        assert not is_scheduled(namespace, "waiting")
+        assert namespace.events(FAILED_PREPARE) == []
+        with pytest.raises(ClusterError, match=r"at most 5 of nvidia\.com/pooled-4gb"):
+            namespace.apply(asking("six", 6))
+
+    def test_a_profile_that_spreads_gives_each_gpu_a_pod_before_any_gets_two(self, namespace):
+        names = ["first", "second", "third"]
+        namespace.apply(*(pod(name, limited("main", "gpu-quarter", 1)) for name in names))
+
+        first, second, third = gpus_of(namespace, *names)
+        assert first == third != second
+
+
+def test_a_device_plugins_time_slicing_spreads_also_over_several_resource_slices(
+    reconfigure, namespace, plugin
+):
+    reconfigure(config="device-plugin-time-slicing")
+    eventually(lambda: len(plugin.devices()) == 8 * 20, "the replicas")
+    assert len(plugin.slices()) == 2
+
+    counts = {"first": 1, "second": 1, "pair": 2}
+    namespace.run(*(pod(name, limited("main", "gpu", count)) for name, count in counts.items()))
+
+    seen = side_by_side(lambda name: namespace.container(name).gpus(), counts)
+    assert list(map(len, seen)) == [1, 1, 2]
+    assert len({gpu for gpus in seen for gpu in gpus}) == 4
 
 
 def test_any_size_is_held_to_what_it_asks_and_no_size_gets_the_gpu_alone(

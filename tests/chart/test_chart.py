@@ -201,6 +201,14 @@ def test_nvidias_values_apply_where_they_can():
     assert only("NetworkPolicy", render(NVIDIA_VALUES))["spec"]["egress"]
 
 
+def test_notes_say_what_keep_together_does_on_this_cluster(notes):
+    config = f"--set-file=config={REPOSITORY}/deployments/examples/config/placement.yaml"
+    can_mutate = "--api-versions=admissionregistration.k8s.io/v1/MutatingAdmissionPolicy"
+
+    assert "the cluster has no MutatingAdmissionPolicy" in notes(config)
+    assert "A ResourceQuota on nvidia.com/pooled-4gb does not count" in notes(config, can_mutate)
+
+
 def test_notes_name_every_value_that_was_accepted_and_ignored(notes):
     named = set(re.findall(r"^  - (\S+):", notes(NVIDIA_VALUES), re.MULTILINE))
 

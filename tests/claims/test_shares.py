@@ -16,6 +16,7 @@ from tests.harness.sharing import (
     node_config,
     pool_of,
     published,
+    sizes,
     slice_of,
 )
 from tests.harness.waiting import eventually
@@ -60,6 +61,26 @@ def test_a_pool_lives_from_its_first_claim_to_its_last(make_rig):
     rig.plugin.unprepare(second)
     assert not rig.leftovers()
     assert not rig.changed_gpus()
+
+
+def test_several_sizes_share_a_pool_and_keep_their_counters_through_a_change_of_config(make_rig):
+    rig = make_rig(gpus=2)
+    configure(rig, node_config(sizes(4, 10, 20) | {"mode": "Pooled"}))
+    rig.start()
+    before = published(rig)
+    claims = {gib: rig.prepared(slice_of("gpu-0", 0, gib << 10)) for gib in (4, 10, 20)}
+
+    assert rig.cgroup_names() == {"pool_gpu-0"}
+    for gib in (4, 20):
+        container = rig.container(claims[gib])
+        assert [container.can_allocate((gib << 10) + n) for n in (-50, 50)] == [True, False]
+
+    configure(rig, node_config())
+    rig.restart()
+    eventually(lambda: "gpu-1" in published(rig))
+    kept = {name: device for name, device in published(rig).items() if name != "gpu-1"}
+    assert kept == {name: each for name, each in before.items() if name.startswith("gpu-0")}
+    assert all(each["consumesCounters"] for each in kept.values())
 
 
 def test_any_amount_is_held_to_what_was_consumed_and_no_amount_is_the_whole_gpu(make_rig):

@@ -1,4 +1,4 @@
-"""Consumable capacity against the real API server, which is of Kubernetes 1.34."""
+"""Consumable capacity and counters against the real API server, which is of Kubernetes 1.34."""
 
 import tempfile
 from pathlib import Path
@@ -10,9 +10,12 @@ from dra_driver.cluster.api import Api, Throttle
 from dra_driver.cluster.devices import describe
 from dra_driver.cluster.features import Features
 from hack.localcluster.control_plane import control_plane
-from tests.harness.api import RESOURCE
+from tests.harness.api import RESOURCE, TestApi
 from tests.harness.configs import DRIVER
 from tests.harness.planning import A100, layout
+from tests.harness.rig import Rig
+from tests.harness.sharing import configure, node_config, published, sizes, slice_of
+from tests.harness.waiting import eventually
 
 
 def features(server):
@@ -78,12 +81,45 @@ def test_before_1_35_only_a_node_with_one_gpu_may_use_it(api):
     assert verdicts(newer, gpu_count=2) == ("memory", [])
 
 
-@pytest.mark.root
-def test_it_is_refused_if_the_cluster_drops_its_fields():
+def test_counters_go_apart_from_1_35_also_if_the_cluster_is_upgraded_under_the_plugin(api):
+    found = features(api.server)
+    assert (found.has_counters, found.has_counters_apart) == (True, False)
+
+    found._version = (1, 35, 0)
+    assert found.has_counters_apart
+    found._version_expiry = 0
+    assert not found.has_counters_apart  # It has asked again.
+
+
+@pytest.fixture(scope="module")
+def without_gates():
     with (
         tempfile.TemporaryDirectory(dir="/run") as directory,
         control_plane(Path(directory), alpha_gates=False) as server,
     ):
-        usable, (warning,) = verdicts(features(server), gpu_count=1)
+        yield server
+
+
+@pytest.mark.root
+def test_it_is_refused_if_the_cluster_drops_its_fields(without_gates):
+    usable, (warning,) = verdicts(features(without_gates), gpu_count=1)
 
     assert (usable, "feature gate DRAConsumableCapacity" in warning) == ("disabled", True)
+
+
+@pytest.mark.root
+def test_without_counters_sizes_are_fixed_and_a_gpu_in_use_with_counters_is_withheld(without_gates):
+    with Rig(TestApi(without_gates), gpus=2) as rig:
+        configure(rig, node_config(sizes(4, 10, 20)))
+        rig.start()
+
+        (event,) = eventually(lambda: rig.api.node_events(rig.name, "PartitionableDevicesOff"))
+        assert "a fixed mix of its sizes" in event
+        assert "gate DRAPartitionableDevices" in event
+        offered = [each["capacity"]["memory"]["value"] for each in published(rig).values()]
+        assert offered == ["4Gi", "4Gi", "10Gi", "20Gi"] * 2
+        rig.prepared([slice_of("gpu-0", 0, 20480), slice_of("gpu-0", 1, 4096)])
+
+        # The scheduler gave this out while the gate was on.
+        rig.prepared(slice_of("gpu-1", 8, 4096))
+        eventually(lambda: {name[:5] for name in published(rig)} == {"gpu-0"})

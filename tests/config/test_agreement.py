@@ -13,6 +13,7 @@ import yaml
 from dra_driver.cli.validate.command import check_file
 from dra_driver.config.config_file import decode_config_file, read_config_file
 from dra_driver.config.documents import parse_documents, read_documents
+from dra_driver.config.node_config import multiple_of
 from dra_driver.config.strict import InvalidConfig
 from dra_driver.config.wrappers import only_document
 from tests.harness.chart import CHART, config_file, every, only, render, tool
@@ -28,8 +29,12 @@ def files_with(word):
     return [pytest.param(file, id=file.stem) for file in FILES if stated(file, word)]
 
 
+def by_size(config):
+    return [each for profile in config.node.profiles for each in profile.by_size.values()]
+
+
 def slices_of(config):
-    cuts = (f"{each.name} {each.count or f'{each.size_mib}Mi'}" for each in config.node.profiles)
+    cuts = (f"{each.name} {each.count or f'{each.size_mib}Mi'}" for each in by_size(config))
     return ", ".join(cuts) or "nothing"
 
 
@@ -52,7 +57,9 @@ def assert_chart_passes_on(argument, config):
     assert decode_config_file(only_document(parse_documents(text))).node == config.node
     classes = {each["metadata"]["name"] for each in every("DeviceClass", render(argument))}
     assert classes - {"gpu.nvidia.com", "mig.nvidia.com", "vfio.gpu.nvidia.com"} == {
-        f"{profile.name}.gpu.nvidia.com" for profile in config.node.profiles
+        f"{multiple_of(profile.name, times) if times > 1 else profile.name}.gpu.nvidia.com"
+        for profile in by_size(config)
+        for times in range(1, (profile.keep_together or 1) + 1)
     }
 
 
@@ -146,13 +153,14 @@ WORDS = [
         "1E",
     ),
     *("1e", "1e9", "1e999", "500m", "Gi", "' 2Gi '", "gpu", "v1", "/", "Pooled", "TimeSliced"),
-    "Excluded",
+    *("Excluded", "Spread", "[{name: a, size: 1Gi}]"),
 ]
 KEYS = [
     *("name", "count", "size", "compute", "mode", "maxShare", "multiUser", "resourceName"),
     *("select", "indexes", "nodeLabels", "profiles", "serverAllowance", "maxShmSize", "kind"),
     *("maxSharesPerGpu", "version", "flags", "sharing", "mps", "resources", "renameByDefault"),
     *("config", "default", "map", "data", "apiVersion", "other"),
+    *("sizes", "placement", "keepTogether"),
 ]
 
 
@@ -196,7 +204,7 @@ def test_all_agree_on_spoiled_files(tmp_path):
         file.write_text(text)
         by_validate = check_file(str(file))
         try:
-            profiles, refusal = read_config_file(file).node.profiles, ""
+            profiles, refusal = by_size(read_config_file(file)), ""
         except InvalidConfig as error:
             refusal = str(error)
         if refusal:

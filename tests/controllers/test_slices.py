@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from dra_driver.cluster.api import Api, ApiRefusal, Throttle
+from dra_driver.cluster.resource_slices import Offer, arrange
 from dra_driver.controllers import slices
 from dra_driver.problems import Problems
 from tests.harness.api import RESOURCE
@@ -53,7 +54,9 @@ def test_many_devices_are_split_and_nothing_is_written_while_they_stay(api):
         return client.request(method, *arguments, **options)
 
     counting = SimpleNamespace(request=request)
-    publisher = slices.SlicePublisher(counting, node, lambda: devices, Problems())
+    publisher = slices.SlicePublisher(
+        counting, node, lambda: arrange([Offer(devices)], counters_apart=False), Problems()
+    )
 
     def publish(count):
         """One pass. Returns its writes."""
@@ -70,11 +73,11 @@ def test_many_devices_are_split_and_nothing_is_written_while_they_stay(api):
         assert all(spec["pool"]["resourceSliceCount"] == len(specs) for spec in specs)
         return [(len(spec["devices"]), spec["pool"]["generation"]) for spec in specs]
 
-    assert publish(130) == ["POST"] * 3
-    assert pool() == [(64, 1), (64, 1), (2, 1)]
-    assert publish(130) == []
-    assert publish(65) == ["PUT", "PUT", "DELETE"]
-    assert pool() == [(64, 2), (1, 2)]
+    assert publish(258) == ["POST"] * 3
+    assert pool() == [(128, 1), (128, 1), (2, 1)]
+    assert publish(258) == []
+    assert publish(129) == ["PUT", "PUT", "DELETE"]
+    assert pool() == [(128, 2), (1, 2)]
     assert publish(0) == ["DELETE"] * 2
     assert pool() == []
 
@@ -94,7 +97,9 @@ def test_a_slice_that_another_driver_left_in_another_pool_is_replaced(make_rig):
 def test_a_refusal_and_a_dropped_field_are_problems_for_as_long_as_they_last(api):
     client, problems = Api(str(api.server.kubeconfig), Throttle(0, 0)), Problems()
     devices = [{"name": "Not a name"}]
-    publisher = slices.SlicePublisher(client, api.new_node(), lambda: list(devices), problems)
+    publisher = slices.SlicePublisher(
+        client, api.new_node(), lambda: [{"devices": list(devices)}], problems
+    )
 
     for _ in range(3):
         assert problems.current() == []  # A conflict or a blip passes by itself.

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from dra_driver.config.node_config import Profile
 from dra_driver.controllers.wanted_devices import WantedDevices
 from dra_driver.gpus import health, nvml
 from dra_driver.gpus.driver import DriverRoot
@@ -255,12 +256,14 @@ def test_notes_on_gpus_that_were_replaced_are_removed(bench, monkeypatch):
 
 def test_without_taints_in_the_cluster_a_broken_gpu_is_withdrawn(bench):
     offers = SimpleNamespace(
-        consumable_shares="", to_publish=lambda gpus, _: (dict.fromkeys(gpus, WHOLE), [])
+        consumable_shares="",
+        to_publish=lambda gpus, *_: (dict.fromkeys(gpus, WHOLE), []),
+        profile_of=lambda _: Profile(),
     )
     status = NodeStatus("node", bench.inventory, bench.health, None, None, None, None)
     features = SimpleNamespace(has_taints=False, usable_shares=lambda asked, _: (asked, []))
     bench.hear(119)
     bench.health.check()
 
-    devices = WantedDevices(status, offers, features, Problems(), cordoned=set).devices()
-    assert [device["name"] for device in devices] == ["gpu-1"]
+    (content,) = WantedDevices(status, offers, features, Problems(), cordoned=set).devices()
+    assert [device["name"] for device in content["devices"]] == ["gpu-1"]

@@ -12,6 +12,11 @@ def node_config(*profiles, **fields):
     return {"apiVersion": "dra-driver/v1", "kind": "NodeConfig", "profiles": [*profiles], **fields}
 
 
+def sizes(*gib):
+    """A profile of several sizes."""
+    return {"sizes": [{"name": f"gpu-{each}gb", "size": f"{each}Gi"} for each in gib]}
+
+
 def mps_options(**fields):
     return {"apiVersion": "dra-driver/v1", "kind": "MpsOptions", **fields}
 
@@ -26,7 +31,7 @@ def configure(rig, config):
 def published(rig):
     """The devices by name."""
     slices = eventually(lambda: rig.api.slices(rig.name))
-    return {device["name"]: device for each in slices for device in each["spec"]["devices"]}
+    return {device["name"]: device for each in slices for device in each["spec"].get("devices", [])}
 
 
 def slice_of(gpu, number, mib=2048):

@@ -7,7 +7,7 @@ from typing import Any
 from dra_driver.config.config_file import decode_config_file
 from dra_driver.config.documents import at
 from dra_driver.config.findings import Finding, under
-from dra_driver.config.node_config import MAX_SLICES, NodeConfig
+from dra_driver.config.node_config import MAX_SLICES, NodeConfig, Profile
 from dra_driver.config.quantity import MIB, show
 from dra_driver.config.strict import InvalidFields, is_typo_of
 from dra_driver.config.wrappers import find_configs, is_wrapper
@@ -73,11 +73,14 @@ def _config_texts(config_map: object) -> dict[str, str]:
 
 def _slice_warnings(config: NodeConfig) -> Iterator[Finding]:
     for number, profile in enumerate(config.profiles):
-        if profile.is_sliced and not profile.name:
-            cause = "has no name, so the chart makes no DeviceClass for its slices."
-            fix = "Add a name, unless you have a class of your own."
-            yield Finding(("profiles", number), cause, fix, "Warning")
-        if profile.size_mib and (mib := profile.size_mib * MAX_SLICES) < _USUAL_GPU_MIB:
-            cause = f"covers only {show(mib * MIB)} of a GPU, which gets up to {MAX_SLICES} slices."
-            fix = "If your GPUs have more memory, raise it."
-            yield Finding(("profiles", number, "size"), cause, fix, "Warning")
+        for path, each in profile.by_size.items():
+            yield from under(("profiles", number, *path), _size_warnings(each))
+
+
+def _size_warnings(profile: Profile) -> Iterator[Finding]:
+    if profile.is_sliced and not profile.name:
+        cause = "has no name, so the chart makes no DeviceClass for its slices."
+        yield Finding((), cause, "Add a name, unless you have a class of your own.", "Warning")
+    if profile.size_mib and (mib := profile.size_mib * MAX_SLICES) < _USUAL_GPU_MIB:
+        cause = f"covers only {show(mib * MIB)} of a GPU, which gets up to {MAX_SLICES} slices."
+        yield Finding(("size",), cause, "If your GPUs have more memory, raise it.", "Warning")

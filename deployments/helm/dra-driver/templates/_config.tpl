@@ -5,7 +5,8 @@ plugin would. tests/config/test_agreement.py holds the two to one result.
 A template returns only text, so these write into a dict, .found:
   errors    sentences that start with the field that they are about
   warnings  the same, for the notes
-  profiles  those of the config that is used, with lacksResource where resourceName is malformed
+  profiles  those of the config that is used, one for each of a profile's sizes, with
+            lacksResource where resourceName is malformed
 */}}
 
 {{/* The content of the plugin's config file. */}}
@@ -37,20 +38,41 @@ downwardAPI:
 {{- toJson $found }}
 {{- end }}
 
-{{/* Each named profile with its extended resource. Fails for a config that the plugin refuses. */}}
-{{- define "dra-driver.profiles" -}}
+{{/* .found.profiles of the chart's config, as JSON. Fails for a config that the plugin refuses. */}}
+{{- define "dra-driver.checkedProfiles" -}}
 {{- $text := .Values.config | empty | ternary "" (include "dra-driver.configFile" .) }}
 {{- $found := include "dra-driver.readConfig" (dict "root" . "text" $text) | fromJson }}
 {{- with $found.errors }}
 {{- fail (slice . 0 (min 20 (len .)) | join "\n") }}
 {{- end }}
+{{- toJson $found.profiles }}
+{{- end }}
+
+{{/* Each named profile, and each of its multiples, with its extended resource. */}}
+{{- define "dra-driver.profiles" -}}
 {{- $resources := dict }}
-{{- range $found.profiles }}
+{{- range $profile := include "dra-driver.checkedProfiles" . | fromJsonArray }}
 {{- if .name }}
-{{- $_ := set $resources .name (empty .lacksResource | ternary (.resourceName | default (print "nvidia.com/" .name)) "") }}
+{{- $resource := empty .lacksResource | ternary (.resourceName | default (print "nvidia.com/" .name)) "" }}
+{{- $_ := set $resources .name $resource }}
+{{- range untilStep 2 (.keepTogether | add1 | int) 1 }}
+{{- $_ := set $resources (print $profile.name ".x" .) (and $resource (print $resource ".x" .)) }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- toJson $resources }}
+{{- end }}
+
+{{/* By extended resource, how many of its slices are kept on one GPU. As JSON. */}}
+{{- define "dra-driver.keptTogether" -}}
+{{- $kept := dict }}
+{{- range include "dra-driver.checkedProfiles" . | fromJsonArray }}
+{{- if and .keepTogether (not .lacksResource) }}
+{{- $resource := .resourceName | default (print "nvidia.com/" .name) }}
+{{- $_ := set $kept $resource (max .keepTogether (get $kept $resource)) }}
+{{- end }}
+{{- end }}
+{{- toJson $kept }}
 {{- end }}
 
 {{/* Takes a list: the caller's dict with .found and .path, and the rest of the sentence. */}}

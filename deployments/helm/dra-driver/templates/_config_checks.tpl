@@ -33,17 +33,29 @@
   {{- $_ := include "dra-driver.mib" (list . "serverAllowance" 0 true) }}
   {{- $_ := include "dra-driver.mib" (list . "maxShmSize" 1 false) }}
   {{- $resources := dict }}
+  {{- $bySize := list }}
   {{- range $number, $profile := .value.profiles }}
-    {{- include "dra-driver.checkProfile" (dict "found" $.found "path" (printf "%s.profiles[%d]" $.path $number) "value" $profile "rules" $.rules "resources" $resources) }}
+    {{- $at := dict "found" $.found "path" (printf "%s.profiles[%d]" $.path $number) "value" $profile }}
+    {{- $its := list }}
+    {{- range $position, $size := $profile.sizes }}
+      {{- $value := merge (deepCopy $size) (pick $profile "mode" "keepTogether") }}
+      {{- $its = append $its (dict "found" $.found "path" (printf "%s.sizes[%d]" $at.path $position) "value" $value) }}
+    {{- end }}
+    {{- $its = $its | default (list $at) }}
+    {{- include "dra-driver.checkProfile" (set (omit $at) "bySize" $its) }}
+    {{- $bySize = concat $bySize $its }}
+  {{- end }}
+  {{- range $bySize }}
+    {{- include "dra-driver.checkName" (set . "resources" $resources) }}
   {{- end }}
   {{- if .used }}
-    {{- $_ := set .found "profiles" (.value.profiles | default list) }}
-    {{- range $number, $profile := .value.profiles }}
-      {{- with $profile.resourceName }}
+    {{- range $at := $bySize }}
+      {{- $_ := set $.found "profiles" (append $.found.profiles .value) }}
+      {{- with .value.resourceName }}
         {{- /* No error: the API server takes any text while DRAExtendedResource is off. */}}
         {{- if or (not (regexMatch $.rules.resourceName.good .)) (regexMatch $.rules.resourceName.bad .) }}
-          {{- $_ := set $profile "lacksResource" true }}
-          {{- $_ := set $.found "warnings" (append $.found.warnings (printf "%s.profiles[%d].resourceName is %q, which is no extended resource, so its DeviceClass gets none. Write it like example.com/gpu-2gb." $.path $number .)) }}
+          {{- $_ := set $at.value "lacksResource" true }}
+          {{- $_ := set $.found "warnings" (append $.found.warnings (printf "%s.resourceName is %q, which is no extended resource, so its DeviceClass gets none. Write it like example.com/gpu-2gb." $at.path .)) }}
         {{- end }}
       {{- end }}
     {{- end }}
@@ -51,13 +63,19 @@
 {{- end }}
 {{- end }}
 
-{{/* Whether the fields of a profile go together. .resources has those of the earlier profiles. */}}
+{{/* Whether the fields of a profile go together. .bySize has a dict like this one for each size. */}}
 {{- define "dra-driver.checkProfile" -}}
 {{- $profile := .value }}
-{{- $size := include "dra-driver.mib" (list . "size" 1 true) }}
+{{- $largest := 0.0 }}
+{{- $names := list }}
+{{- range .bySize }}
+  {{- $largest = maxf $largest (include "dra-driver.mib" (list . "size" 1 true)) }}
+  {{- $names = append $names .value.name }}
+{{- end }}
+{{- $size := not (kindIs "invalid" $profile.size) }}
 {{- $most := include "dra-driver.mib" (list . "maxShare" 1 false) }}
 {{- $mode := $profile.mode | default "Isolated" }}
-{{- $sliced := or $profile.count $size }}
+{{- $sliced := or $profile.count $size $profile.sizes }}
 {{- $limited := has $mode (list "Isolated" "Pooled") }}
 {{- range $mistake, $isMade := dict
   "count and size are both set. Keep one." (and $profile.count $size)
@@ -65,19 +83,31 @@
   "mode TimeSliced needs a count or a size." (and (eq $mode "TimeSliced") (not $sliced))
   "compute is per slice. Add a count or a size." (and $profile.compute (not $sliced))
   "name is for slices. Add a count or a size." (and $profile.name (not $sliced))
-  "name is vfio, whose DeviceClass is taken. Rename it." (eq (toString $profile.name) "vfio")
+  "placement is for slices. Add a count or a size." (and (eq (toString $profile.placement) "Spread") (not $sliced))
   "resourceName needs a name. Add one." (and $profile.resourceName (not $profile.name))
+  "keepTogether needs a name. Add one." (and $profile.keepTogether (not $profile.name) (not $profile.sizes))
+  "sizes replaces name, count, size and compute. Remove them." (and $profile.sizes (or $size $profile.count $profile.name $profile.compute))
+  "sizes has a name twice. Give each size its own." (lt (len (uniq $names)) (len $names))
   "multiUser needs mode Pooled." (and $profile.multiUser (ne $mode "Pooled"))
   "compute needs MPS. Use mode Isolated or Pooled." (and $profile.compute (not $limited))
   "budgets needs MPS. Use mode Isolated or Pooled." (and (has (get ($profile.budgets | default dict) "mode") (list "Enforce" "Burst")) (not $limited))
   "maxShare needs MPS. Use mode Isolated or Pooled." (and $most (not $limited))
-  "maxShare is less than size. Raise it." (and $size $most (lt (float64 $most) (float64 $size))) }}
+  "sizes needs MPS. Use mode Isolated or Pooled." (and $profile.sizes (not $limited))
+  "keepTogether needs MPS. Use mode Isolated or Pooled." (and $profile.keepTogether (not $limited))
+  "maxShare is less than size. Raise it." (and $most (lt (float64 $most) $largest)) }}
   {{- if $isMade }}
   {{- include "dra-driver.refuse" (list $ (print "." $mistake)) }}
   {{- end }}
 {{- end }}
-{{- with $name := $profile.name }}
-  {{- $resource := $profile.resourceName | default (print "nvidia.com/" $name) }}
+{{- end }}
+
+{{/* Whether a name is free for its class and resource. .resources has the earlier names. */}}
+{{- define "dra-driver.checkName" -}}
+{{- with $name := .value.name }}
+  {{- if eq $name "vfio" }}
+  {{- include "dra-driver.refuse" (list $ ".name is vfio, whose DeviceClass is taken. Rename it.") }}
+  {{- end }}
+  {{- $resource := $.value.resourceName | default (print "nvidia.com/" $name) }}
   {{- range $other, $owned := $.resources }}
     {{- if and (eq $other $name) (ne $owned $resource) }}
     {{- include "dra-driver.refuse" (list $ (printf ".name %s stands for both %s and %s. Keep one resourceName, or use different names." $name $owned $resource)) }}

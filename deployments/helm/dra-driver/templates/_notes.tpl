@@ -6,6 +6,18 @@
 
 WARNING: {{ . }}
 {{- end }}
+{{- range $resource, $most := include "dra-driver.keptTogether" . | fromJson }}
+{{- if include "dra-driver.mutatingPolicyVersion" $ }}
+
+WARNING: a pod's limit {{ $resource }}: 2 becomes {{ $resource }}.x2: 1, and so on up to {{ $most }}.
+A ResourceQuota on {{ $resource }} does not count those: give each its own.
+{{- else }}
+
+WARNING: the cluster has no MutatingAdmissionPolicy, so a pod with the limit {{ $resource }}: 2 is
+refused, and told to ask for {{ $resource }}.x2: 1. To have that done for it, switch on the feature gate
+MutatingAdmissionPolicy and the API admissionregistration.k8s.io/v1beta1, and upgrade this release.
+{{- end }}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -35,6 +47,10 @@ start nor stop in between, and a replacement that fails leaves its node with no 
     {{- end }}
     {{- $cuts := append (dig $name "cuts" list $classes) $cut | uniq | sortAlpha }}
     {{- $_ := set $classes $name (dict "resource" $resource "cuts" $cuts) }}
+    {{- $profile := .name }}
+    {{- range untilStep 2 (.keepTogether | add1 | int) 1 }}
+      {{- $_ := set $classes (printf "%s.x%d.gpu.nvidia.com" $profile .) (dict "resource" (print $resource ".x" .) "cuts" $cuts) }}
+    {{- end }}
     {{- if eq $resource "nvidia.com/gpu" }}
       {{- $_ := set (get $classes "gpu.nvidia.com") "resource" "none" }}
     {{- end }}
