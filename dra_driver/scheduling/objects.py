@@ -222,12 +222,19 @@ class PodSpec(Fields):
     termination_grace_period_seconds: int = 30
 
 
+class Waiting(Fields):
+    reason: str = ""
+    message: str = ""
+
+
 class ContainerState(Fields):
     running: dict[str, Any] | None = None
+    waiting: Waiting | None = None
 
 
 class ContainerStatus(Fields):
     state: ContainerState = msgspec.field(default_factory=ContainerState)
+    name: str = ""
 
 
 class RequestMapping(Fields):
@@ -250,6 +257,7 @@ class PodStatus(Fields):
     container_statuses: list[ContainerStatus] = []
     resource_claim_statuses: list[PodClaim] = []
     extended_resource_claim_status: ExtendedClaimStatus | None = None
+    message: str = ""
 
 
 class Pod(Object):

@@ -1,5 +1,6 @@
 """What is left of a node's devices, their capacities and their counters."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -36,6 +37,12 @@ class Room:
         ):
             return False
         return all(wanted <= self.left(device, name) for name, wanted in amounts.items())
+
+    def times_covered(self, device: Device, amounts: Amounts) -> float:
+        """0.5 if the scarcest counter or capacity has half of what it takes."""
+        ratios = [self._counters.get(key, 0) / n for key, n in self._counters_for(device) if n]
+        ratios += [self.left(device, name) / n for name, n in amounts.items() if n]
+        return max(min(ratios, default=math.inf), 0)
 
     def is_held(self, device: Device) -> bool:
         return bool(self._holders.get(device.name))

@@ -4,6 +4,7 @@ import json
 
 from e2e.harness.manifests import container, pod, pod_with_claim, request
 from e2e.harness.waiting import eventually
+from e2e.harness.why import why
 
 LIMITS = {"limits": {"nvidia.com/gpu": 1}}
 
@@ -22,10 +23,18 @@ def test_pods_with_limits_are_told_what_keeps_their_gpus(cluster, namespace):
 
     assert "brief" in namespace.wait_event("InitContainerHoldsGPU", "double")["message"]
     assert len(namespace.allocation("double")) == 2
+    why(namespace, "double", "InitContainerHoldsGPU", "brief")
 
     namespace.wait_event("FinishedPodHoldsGPU", "done")
-    namespace.kubectl("delete", "pod", "done", "double", "--wait=false")
-    follow_advice(cluster, namespace.wait_event("ClaimStuckDeleting", "deleted"))
+    why(namespace, "done", "FinishedPodHoldsGPU")
+    why(namespace, "deleted", "ClaimStuckDeleting")
+    namespace.apply(pod("six", container("main", resources={"limits": {"nvidia.com/gpu": 6}})))
+    told = why(namespace, "six", "ClaimStuckDeleting", "would fit on node1")["message"]
+    event = namespace.wait_event("ClaimStuckDeleting", "deleted")
+    assert told.endswith(event["message"].partition("run: ")[2])
+    follow_advice(cluster, event)
+    why(namespace, "six", "FinishedPodHoldsGPU", "/done", "would fit on node1")
+    namespace.kubectl("delete", "pod", "six", "done", "double", "--wait=false")
     eventually(lambda: not namespace.list("pods,resourceclaims"), "pods and claims to go")
 
 
@@ -45,6 +54,7 @@ def test_the_zero_that_a_device_plugin_left_is_named_with_a_command_that_helps(c
         assert "Insufficient" in namespace.wait_event("FailedScheduling", "waiting")["message"]
         event = eventually(events, "an event on the node")[0]
         assert "StaleExtendedResource" in cluster.kubectl("describe", "node", "node1")
+        why(namespace, "waiting", "StaleExtendedResource", event["message"].partition("run: ")[2])
 
         follow_advice(cluster, event)
 

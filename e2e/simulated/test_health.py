@@ -4,9 +4,10 @@ import re
 
 import pytest
 
-from e2e.harness.manifests import DRIVER, mps, pod_with_claim
+from e2e.harness.manifests import DRIVER, mps, pod_with_claim, request
 from e2e.harness.processes import Mps
 from e2e.harness.waiting import eventually
+from e2e.harness.why import why
 from hack.footprint import Footprint
 
 
@@ -71,11 +72,14 @@ def test_a_frozen_daemon_and_a_lost_gpu_show_in_pod_claim_and_events(namespace, 
     wait_shown(namespace, "Unhealthy", "False", "GPUUnhealthy")
     assert gpu in namespace.wait_event("GPUUnhealthy", "tenant")["message"]
     assert eventually(lambda: tainted(plugin), "a taint") == [gpu]
+    why(namespace, "tenant", "DeviceNotReady", "fallen off the bus")
+    namespace.apply(*pod_with_claim("all", requests=[request(count=8)]))
+    why(namespace, "all", "GPUUnhealthy", f"{gpu} of node1", "gpu-lost")
 
     status = plugin.cli("status")
     assert status.returncode == 1, status.stdout + status.stderr
 
-    namespace.delete("pod", "tenant")
+    namespace.delete("pod", "tenant", "all")
     eventually(lambda: not namespace.get("resourceclaim", "tenant")["status"], "deallocation")
 
 
@@ -95,10 +99,12 @@ def test_a_pause_closes_the_driver_until_resume_without_a_restart(namespace, plu
             eventually(lambda: plugin.cli("pause").returncode == 0, "the pause to begin")
             assert not has_nvml()
             eventually(lambda: not plugin.devices(), "the GPUs to be withdrawn")
+            namespace.apply(*pod_with_claim("after"))
+            why(namespace, "after", "NoGPUsPublished")
         finally:
             succeeded(plugin.cli("resume"))
         eventually(lambda: plugin.devices().keys() == gpus, "the GPUs to be published again")
-        namespace.run(*pod_with_claim("after"))
+        namespace.wait_ready("after")
 
 
 def test_doctor_passes_in_the_plugins_pod_and_leaves_nothing(cluster, plugin):

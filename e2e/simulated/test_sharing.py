@@ -24,6 +24,7 @@ from e2e.harness.manifests import (
 from e2e.harness.namespace import FAILED_PREPARE, Container, Namespace
 from e2e.harness.plugin import Plugin
 from e2e.harness.waiting import eventually
+from e2e.harness.why import why
 from hack import demo
 from hack.footprint import Footprint
 from hack.localcluster import ClusterError
@@ -162,6 +163,20 @@ class TestSlices:
         assert {split.view(0).uuid, split.view(1).uuid} == {gpu.uuid for gpu in driver.gpus[:2]}
         assert split.is_limited_to(2, device=0)
         assert split.is_limited_to(2, device=1)
+
+    def test_why_tells_a_fragmented_node_from_a_full_one(self, namespace, driver):
+        for number, gpu in enumerate(driver.gpus[:2]):
+            most = slices("gpu-2gb", 17, selectors=on_gpu(gpu.uuid))
+            namespace.apply(*pod_with_claim(f"most-{number}", requests=[most]))
+        for count in 3, 5:
+            its_claim, its_pod = pod_with_claim(
+                f"wants-{count}", requests=[slices("gpu-2gb", count)]
+            )
+            its_claim["spec"]["devices"]["constraints"] = [{"matchAttribute": f"{DRIVER}/uuid"}]
+            namespace.apply(its_claim, its_pod)
+
+        why(namespace, "wants-3", "Fragmented", "4 are free", "at most 2 on one GPU")
+        why(namespace, "wants-5", "AllTaken")
 
     def test_a_deployment_fills_two_gpus_and_its_extra_pod_waits_at_the_scheduler(self, namespace):
         def scheduled():

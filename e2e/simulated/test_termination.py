@@ -16,6 +16,7 @@ from e2e.harness.namespace import FAILED_PREPARE
 from e2e.harness.node import failed_calls, set_faults
 from e2e.harness.processes import Mps
 from e2e.harness.waiting import eventually
+from e2e.harness.why import why
 from hack.footprint import Footprint
 
 
@@ -104,6 +105,7 @@ def test_a_container_without_a_cuda_process_keeps_its_gpu_when_its_claim_is_gone
     namespace.apply(*pod_with_claim("next", requests=same_gpu))
 
     assert uid in namespace.wait_event(FAILED_PREPARE, "next")["message"]
+    why(namespace, "next", "DeviceBusy", uid)
     assert namespace.container("idle").gpus() == ["gpu-0"]
 
 
@@ -116,6 +118,10 @@ def test_what_happens_while_the_plugin_is_down_is_put_right_unaided(namespace, p
         namespace.kubectl("delete", "pod", "leaving", "--wait=false")
         daemon.send("KILL")
         eventually(lambda: failed_calls(namespace, "unprepare"), "a failed unprepare")
+        why(namespace, "leaving", "Terminating", "plugin pod")
+        namespace.apply(pod("joining", container("main", "leaving"), nodeName="node1"))
+        why(namespace, "joining", "PluginNotRunning")
+        namespace.kubectl("delete", "pod", "joining", "--wait=false")
 
     staying.wait_replaced(daemon)
     eventually(lambda: len(namespace.list("pods")) == 1, "the deleted pod to finish")

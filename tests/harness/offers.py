@@ -2,6 +2,7 @@
 
 import msgspec
 
+from dra_driver.config.quantity import parse
 from dra_driver.scheduling import pools
 from dra_driver.scheduling.resources import DeviceClaim, DeviceClass, ResourceSlice, Result
 from tests.harness.configs import DRIVER
@@ -46,7 +47,10 @@ def consumable(index, size="8Gi", **policy):
 
 def slices(index, count, size="2Gi", **fields):
     one = gpu(index, size, "slice", **fields)
-    return [one | {"name": f"gpu-{index}-{size.lower()}-{number}"} for number in range(count)]
+    return [
+        one | {"name": f"gpu-{index}-slice-{parse(size) >> 20}mi-{number}"}
+        for number in range(count)
+    ]
 
 
 def resource_slice(devices, node="node1", name="a", generation=1, of=1, **spec):

@@ -50,7 +50,7 @@ def test_distinct_devices_differ_in_the_attribute():
 
     two, three = (wanting(request("slice", count=count), **apart) for count in (2, 3))
 
-    assert picked(devices, two) == ["gpu-0-2gi-0", "gpu-1-2gi-0"]
+    assert picked(devices, two) == ["gpu-0-slice-2048mi-0", "gpu-1-slice-2048mi-0"]
     assert picked(devices, three) is None
 
 
@@ -65,11 +65,11 @@ def test_shares_go_to_the_next_gpu_and_a_count_never_takes_one_gpu_twice():
 def test_a_partition_that_is_ruled_out_gives_its_counters_back():
     devices = cut(0, 2, "4Gi") + cut(1, 2, "4Gi")
     together = wanting(request("slice", count=2), matchAttribute=UUID)
-    held, shared = holding("gpu-0-4gi-0"), counters(2, "8Gi")
+    held, shared = holding("gpu-0-slice-4096mi-0"), counters(2, "8Gi")
 
     found = picked(devices, together, wanting(request("slice")), held=held, sharedCounters=shared)
 
-    assert found == ["gpu-1-4gi-0", "gpu-1-4gi-1", "gpu-0-4gi-1"]
+    assert found == ["gpu-1-slice-4096mi-0", "gpu-1-slice-4096mi-1", "gpu-0-slice-4096mi-1"]
 
 
 def test_a_claim_has_32_devices_at_most_and_a_pod_may_have_more():

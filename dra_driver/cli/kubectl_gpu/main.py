@@ -46,7 +46,7 @@ def parser() -> argparse.ArgumentParser:
         )
         _add_common_flags(command)
         if name == "why":
-            command.add_argument("pod", metavar="POD", help="the pod's name")
+            command.add_argument("pod", metavar="POD", help="a name, deployment/NAME or job/NAME")
         elif name == "top":
             command.add_argument("node", metavar="NODE", nargs="?", help="default: all nodes")
         else:
