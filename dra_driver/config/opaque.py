@@ -1,6 +1,7 @@
 """The opaque config kinds of claims and classes: NVIDIA's, with the same fields, and ours.
 
 As in NVIDIA's driver, every config of a claim is decoded, but only those that apply are checked.
+The admission policy is made from these types and constants (hack/admission.py).
 """
 
 import re
@@ -20,10 +21,23 @@ API_VERSION = "resource.nvidia.com/v1beta1"
 OUR_API_VERSION = "dra-driver/v1"
 MPS = "MPS"
 TIME_SLICING = "TimeSlicing"
+STRATEGIES = {MPS: "timeSlicingConfig", TIME_SLICING: "mpsConfig"}
+"""Each with the field that does not go with it."""
+STRATEGY_PATH = ("sharing", "strategy")
+INTERVAL_PATH = ("sharing", "timeSlicingConfig", "interval")
+THREADS_PATH = ("sharing", "mpsConfig", "defaultActiveThreadPercentage")
 MEMORY_PATH = ("sharing", "mpsConfig", "defaultPinnedDeviceMemoryLimit")
 PER_DEVICE_PATH = ("sharing", "mpsConfig", "defaultPerDevicePinnedMemoryLimit")
 MEMORY_FIELD, PER_DEVICE_FIELD = spell(MEMORY_PATH), spell(PER_DEVICE_PATH)
 NOT_A_MAPPING = Finding(("parameters",), "must be a mapping with apiVersion and kind.")
+USE_A_PERCENTAGE = "Use a percentage from 1 to 100."
+UNSUPPORTED = {
+    "VfioDeviceConfig": Finding(
+        ("kind",),
+        "VfioDeviceConfig asks for VFIO passthrough, which this driver does not offer.",
+        "Remove it, or use NVIDIA's DRA driver on the nodes that run VMs.",
+    )
+}
 
 MAX_GPU_MIB = 1 << 20
 """No GPU has more memory."""
@@ -98,10 +112,8 @@ def decode_config(parameters: object, rules: strict.Rules[Config] = lambda _: ()
     if not isinstance(parameters, dict):
         raise InvalidFields(NOT_A_MAPPING)
     version, kind = parameters.get("apiVersion"), parameters.get("kind")
-    if kind == "VfioDeviceConfig":
-        cause = "VfioDeviceConfig asks for VFIO passthrough, which this driver does not offer."
-        fix = "Remove it, or use NVIDIA's DRA driver on the nodes that run VMs."
-        raise InvalidFields(Finding(("kind",), cause, fix))
+    if isinstance(kind, str) and kind in UNSUPPORTED:
+        raise InvalidFields(UNSUPPORTED[kind])
     if not isinstance(kind, str) or kind not in KINDS:
         error = Finding(("kind",), f"{_is(kind)}.", choose_from(kind, KINDS))
         corrected = {"kind": meant} if (meant := strict.nearest(kind, KINDS)) else None
@@ -147,24 +159,27 @@ def _errors(config: Config) -> Iterator[Finding]:
             yield from errors_of(gpu_mib, (*PER_DEVICE_PATH, key), limit)
     if sharing := _sharing(config):
         yield from _sharing_errors(sharing)
+    elif isinstance(config, MigDeviceConfig) and config.sharing:
+        yield from _thread_errors(config.sharing)
 
 
 def _sharing_errors(sharing: GpuSharing) -> Iterator[Finding]:
     strategy, interval = sharing.strategy, sharing.interval
-    if strategy not in (MPS, TIME_SLICING):
-        fix = choose_from(strategy, (MPS, TIME_SLICING))
-        yield Finding(("sharing", "strategy"), f"{_is(strategy)}.", fix)
+    if strategy not in STRATEGIES:
+        yield Finding(STRATEGY_PATH, f"{_is(strategy)}.", choose_from(strategy, STRATEGIES))
     elif (sharing.time_slicing_config if strategy == MPS else sharing.mps_config) is not None:
-        path = ("sharing", "timeSlicingConfig" if strategy == MPS else "mpsConfig")
-        fix = "Remove it or change the strategy."
+        path, fix = ("sharing", STRATEGIES[strategy]), "Remove it or change the strategy."
         yield Finding(path, f"does not go with strategy {strategy}.", fix)
     if interval not in time_slice.INTERVALS:
         fix = choose_from(interval, time_slice.INTERVALS)
-        yield Finding(("sharing", "timeSlicingConfig", "interval"), f"{_is(interval)}.", fix)
+        yield Finding(INTERVAL_PATH, f"{_is(interval)}.", fix)
+    yield from _thread_errors(sharing)
+
+
+def _thread_errors(sharing: MigSharing) -> Iterator[Finding]:
     percentage = (sharing.mps_config or MpsConfig()).default_active_thread_percentage
     if percentage is not None and not 0 <= percentage <= 100:
-        threads = ("sharing", "mpsConfig", "defaultActiveThreadPercentage")
-        yield Finding(threads, f"{_is(percentage)}.", "Use a percentage from 1 to 100.")
+        yield Finding(THREADS_PATH, f"{_is(percentage)}.", USE_A_PERCENTAGE)
 
 
 def optional_mib(path: FieldPath, value: Quantity | None) -> int | None:

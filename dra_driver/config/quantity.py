@@ -8,11 +8,11 @@ MIB = 1 << 20
 _BINARY = {"Ki": 10, "Mi": 20, "Gi": 30, "Ti": 40, "Pi": 50, "Ei": 60}
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
 # The bounds on the digits keep a hostile `1e999999999` from costing anything.
-_QUANTITY = re.compile(
+PATTERN = re.compile(
     r"([+-]?(?:\d{1,30}\.?\d{0,30}|\.\d{1,30}))(?:([KMGTPE]i)|[eE]([+-]?\d{1,2})|([numkMGTPE]?))",
     re.ASCII,
 )
-_WITH_WRONG_UNIT = re.compile(r"(\d{1,30}(?:\.\d{1,30})?) ?([KMGT])i?B?", re.IGNORECASE | re.ASCII)
+WITH_WRONG_UNIT = re.compile(r"(\d{1,30}(?:\.\d{1,30})?) ?([KMGT])i?B?", re.IGNORECASE | re.ASCII)
 
 
 def parse(quantity: str | float) -> int:
@@ -22,8 +22,8 @@ def parse(quantity: str | float) -> int:
 
 def exact(quantity: str | float) -> Fraction:
     text = str(quantity).strip()
-    if not (match := _QUANTITY.fullmatch(text)):
-        if near := _WITH_WRONG_UNIT.fullmatch(text):
+    if not (match := PATTERN.fullmatch(text)):
+        if near := WITH_WRONG_UNIT.fullmatch(text):
             number, unit = near[1], near[2].upper()
             raise ValueError(f"Write {number}{unit.replace('K', 'k')} or {number}{unit}i")
         raise ValueError("Write it like 10Gi or 512Mi")

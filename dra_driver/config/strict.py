@@ -23,10 +23,12 @@ from dra_driver.errors import PluginError, printable, quoted
 Decoded = TypeVar("Decoded")
 Rules = Callable[[Decoded], Iterable[Finding]]
 
+# How alike two names must be for one to be suggested, and for one to count as a typo.
+NEAR, TYPO = 0.7, 0.88
 _MAX_ERRORS = 20
-_NOUNS = {int: "a whole number", float: "a decimal number", str: "a string", bool: "true or false"}
-_NOUNS |= {dict: "a mapping", list: "a list", NoneType: "empty"}
-_WRITTEN_AS: dict[type, type] = {
+NOUNS = {int: "a whole number", float: "a decimal number", str: "a string", bool: "true or false"}
+NOUNS |= {dict: "a mapping", list: "a list", NoneType: "empty"}
+WRITTEN_AS: dict[type, type] = {
     inspect.IntType: int,
     inspect.FloatType: float,
     inspect.BoolType: bool,
@@ -95,7 +97,7 @@ def decode(raw: object, kind: type[Decoded], rules: Rules[Decoded] = lambda _: (
 
 def nearest(given: object, choices: Iterable[str]) -> str | None:
     by_lower_case = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(str(given)[:100].lower(), by_lower_case, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(str(given)[:100].lower(), by_lower_case, n=1, cutoff=NEAR)
     return by_lower_case[close[0]] if close else None
 
 
@@ -110,7 +112,7 @@ def is_typo_of(given: object, name: str) -> bool:
     """Whether it is nearly the name, but not quite."""
     plain, wanted = unicodedata.normalize("NFKC", str(given)[:100]).lower(), name.lower()
     is_shuffled = sorted(filter(str.isalnum, plain)) == sorted(filter(str.isalnum, wanted))
-    is_close = bool(difflib.get_close_matches(plain, [wanted], cutoff=0.88))
+    is_close = bool(difflib.get_close_matches(plain, [wanted], cutoff=TYPO))
     return given != name and (is_shuffled or is_close)
 
 
@@ -129,7 +131,7 @@ def _all_errors(raw: object, kind: type[Decoded], rules: Rules[Decoded]) -> Iter
 
 def _mismatches(value: Any, info: inspect.Type, path: FieldPath) -> Iterator[Finding]:
     """Also removes the bad fields from the value, and corrects misspelt keys."""
-    options = {_WRITTEN_AS.get(type(each), type(value)): each for each in _options(info)}
+    options = {WRITTEN_AS.get(type(each), type(value)): each for each in options_of(info)}
     parts: dict[Any, inspect.Type] = {}
     missing: list[str] = []
     match options.get(type(value)):
@@ -167,10 +169,10 @@ def _mismatches(value: Any, info: inspect.Type, path: FieldPath) -> Iterator[Fin
     yield from (Finding(path, f"lacks the field {name}.", "Add it.") for name in missing)
 
 
-def _options(info: inspect.Type) -> list[inspect.Type]:
+def options_of(info: inspect.Type) -> list[inspect.Type]:
     if isinstance(info, inspect.UnionType):
-        return [option for each in info.types for option in _options(each)]
-    return _options(info.type) if isinstance(info, inspect.Metadata) else [info]
+        return [option for each in info.types for option in options_of(each)]
+    return options_of(info.type) if isinstance(info, inspect.Metadata) else [info]
 
 
 def _wrong_type(path: FieldPath, given: type, wanted: list[type]) -> Finding:
@@ -179,5 +181,5 @@ def _wrong_type(path: FieldPath, given: type, wanted: list[type]) -> Finding:
         fix = "Write it without quotes or a unit." if given is str else ""
     elif str in wanted and given in (int, float, bool):
         fix = "Put it in quotes."
-    nouns = " or ".join(_NOUNS[each] for each in wanted)
-    return Finding(path, f"must be {nouns}, not {_NOUNS.get(given, given.__name__)}.", fix)
+    nouns = " or ".join(NOUNS[each] for each in wanted)
+    return Finding(path, f"must be {nouns}, not {NOUNS.get(given, given.__name__)}.", fix)

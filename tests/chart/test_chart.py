@@ -181,7 +181,8 @@ def test_rights_and_admission_policy_follow_the_pods_service_account():
     assert only("DaemonSet", objects)["spec"]["template"]["spec"]["serviceAccountName"] == "x"
     (subject,) = only("ClusterRoleBinding", objects)["subjects"]
     assert (subject["namespace"], subject["name"]) == ("ops", "x")
-    slices, claims = every("ValidatingAdmissionPolicy", objects)
+    policies = every("ValidatingAdmissionPolicy", objects)
+    slices, claims = (each for each in policies if "-own-" in each["metadata"]["name"])
     for policy in (slices, claims):
         assert "'system:serviceaccount:ops:x'" in policy["spec"]["matchConditions"][0]["expression"]
 
@@ -237,6 +238,15 @@ def test_a_cluster_without_dra_v1_is_refused():
 def test_notes_say_when_max_unavailable_turns_overlapping_upgrades_off(notes, value, is_off):
     text = notes(f"--set=kubeletPlugin.updateStrategy.{value}")
     assert ("overlapping upgrades off" in text) == is_off
+
+
+def test_notes_say_where_the_cap_on_shares_does_not_hold(notes):
+    cap, deny = "--set=admission.maxShare=4Gi", "--set=admission.action=Deny"
+    config = f"--set-file=config={REPOSITORY}/deployments/examples/config/slices.yaml"
+
+    assert "refuses nothing while admission.action is Warn" in notes(cap)
+    warnings = re.findall(r"WARNING: (.*?),? as", notes(cap, deny, config))
+    assert warnings == ["admission.maxShare does not cover gpu-half.gpu.nvidia.com"]
 
 
 def test_notes_say_that_an_empty_config_is_empty(notes):

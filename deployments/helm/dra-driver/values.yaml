@@ -43,6 +43,13 @@ controller:
   tolerations: []
   affinity: {}
 
+admission:
+  # What `kubectl apply` does with a claim, template or class that has a mistake or is over maxShare:
+  # Warn, Deny or Off. See docs/admission.md.
+  action: Warn
+  # The most GPU memory that one claim may ask for in shares, such as 8Gi. Empty: no cap.
+  maxShare: ""
+
 mps:
   # Starts a trial MPS server during prepare, so that a server that cannot run fails the pod with
   # the reason.

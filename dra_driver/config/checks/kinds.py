@@ -10,7 +10,7 @@ from dra_driver.config.findings import FieldPath, Finding, under
 from dra_driver.config.strict import is_typo_of
 from dra_driver.errors import quoted
 
-_PARAMETERS = (*opaque.KINDS, "VfioDeviceConfig")
+_PARAMETERS = (*opaque.KINDS, *opaque.UNSUPPORTED)
 _KINDS = (*manifests.KINDS, *_PARAMETERS, "NodeConfig", "ConfigMap", "List")
 
 

@@ -25,19 +25,20 @@ CAPACITIES = (
     *("copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines"),
 )
 _USE_OUR_NAME = f"Did you mean {DRIVER_NAME}?"
-_MEMORY_SLICE = re.compile(r"memorySlice\d+")
-_OUR_CLASS = re.compile(r"(.+\.)?gpu\.nvidia\.com|mig\.nvidia\.com")
+MEMORY_SLICE = re.compile(r"memorySlice\d+")
+OUR_CLASS = re.compile(r"(.+\.)?gpu\.nvidia\.com|mig\.nvidia\.com")
 _STRING = r"""\s*['"]([^'"]{0,253})['"]\s*"""
-_DRIVER = re.compile(rf"\bdevice\.driver\s*[!=]={_STRING}")
-_LOOKUP = re.compile(
-    rf"\bdevice\.(attributes|capacity)\[{_STRING}\](?:\.(\w+)\b(?!\()|\[{_STRING}\])?"
+# The admission policy uses these patterns too, so they keep to what RE2 knows.
+DRIVER_TEST = re.compile(rf"\bdevice\.driver\s*[!=]={_STRING}")
+LOOKUP = re.compile(
+    rf"\bdevice\.(attributes|capacity)\[{_STRING}\](?:\.\w+\(|\.(\w+)|\[{_STRING}\])?"
 )
-_QUANTITY = re.compile(rf"\bquantity\({_STRING}\)")
+QUANTITY_CALL = re.compile(rf"\bquantity\({_STRING}\)")
 
 
 def check_request(request: object) -> Iterator[Finding]:
     name = str(at(request, "deviceClassName"))
-    is_ours = bool(_OUR_CLASS.fullmatch(name))
+    is_ours = bool(OUR_CLASS.fullmatch(name))
     if not is_ours and is_typo_of(name, DRIVER_NAME):  # The cluster may have such a class.
         yield Finding(("deviceClassName",), f"is {quoted(name, 80)}.", _USE_OUR_NAME, "Warning")
     yield from check_selectors(request)
@@ -61,12 +62,12 @@ def check_constraints(devices: object) -> Iterator[Finding]:
 
 
 def _check_expression(expression: str) -> Iterator[Finding]:
-    for driver in _DRIVER.findall(expression):
+    for driver in DRIVER_TEST.findall(expression):
         yield from _check_name(driver)
-    for table, domain, field, key in _LOOKUP.findall(expression):
+    for table, domain, field, key in LOOKUP.findall(expression):
         known = ATTRIBUTES if table == "attributes" else CAPACITIES
         yield from _check_name(domain, field or key, known)
-    for text in _QUANTITY.findall(expression):
+    for text in QUANTITY_CALL.findall(expression):
         try:
             quantity.parse(text)
         except ValueError as hint:
@@ -98,4 +99,4 @@ def _check_capacity(key: str, amount: Any, is_ours: bool) -> Iterator[Finding]:
 
 
 def _is_known(name: str, known: Sequence[str]) -> bool:
-    return name in known or (known is CAPACITIES and bool(_MEMORY_SLICE.fullmatch(name)))
+    return name in known or (known is CAPACITIES and bool(MEMORY_SLICE.fullmatch(name)))

@@ -11,7 +11,7 @@ kubeletPlugin.containers.init: there is no init container
 kubeletPlugin.metrics.computeDomainHttpEndpoint: it serves ComputeDomains
 resourceApiVersion: resource.k8s.io/v1 is always used
 resources.computeDomains: keep NVIDIA's chart for these, with resources.gpus.enabled=false
-webhook: config is checked when a claim is prepared
+webhook: admission.action checks configs without one
 {{- end }}
 
 {{/* Those of them that this release sets, one a line. */}}
