@@ -2,7 +2,7 @@
 
 import pytest
 
-from e2e.harness import guides
+from e2e.harness import guides, quotas
 from e2e.harness.manifests import EXAMPLES, example
 from e2e.harness.namespace import Namespace
 from e2e.harness.plugin import RELEASE, Plugin
@@ -62,6 +62,9 @@ STARTS_WITH = {
     "migration.md": nvidias_deployments,
     "sharing.md": the_plugin,
     "claims.md": slices_on_offer,
+    "hami.md": slices_on_offer,
+    "admission.md": slices_on_offer,
+    "quotas.md": slices_on_offer,
     "operations.md": an_mps_pod,
     "install.md": no_plugin,
 }
@@ -87,6 +90,10 @@ def test_the_commands_do_what_the_page_shows(cluster, default, tmp_path, request
         shell = guides.Shell(cluster, tmp_path, **VARIABLES, **variables)
         for step in guides.steps(PAGES[name]):
             shell.run(step)
+        if name == "quotas.md":
+            quotas.try_the_ways_around(cluster)
     finally:
+        if name == "quotas.md":
+            quotas.clean_up(cluster)
         default.clear()
     assert Footprint.of(cluster).held() == {}
