@@ -172,7 +172,8 @@ def test_the_api_server_itself_refuses_the_rest_of_what_validate_does(deny, cont
 def test_good_objects_pass_both(deny):
     examples = REPOSITORY.glob("deployments/examples/*.yaml")
     shipped = [each for file in examples for each in yaml.safe_load_all(file.read_text())]
-    shipped += render(f"--set-file=config={REPOSITORY}/deployments/examples/config/slices.yaml")
+    for name in ("slices", "placement"):
+        shipped += render(f"--set-file=config={REPOSITORY}/deployments/examples/config/{name}.yaml")
     admins = deny.api.new_namespace({"resource.kubernetes.io/admin-access": "true"})
     selector = f"{ATTRIBUTES}.exists(k, k == 'a') || has({ATTRIBUTES}.other)"
     for content in (

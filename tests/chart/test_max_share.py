@@ -13,10 +13,11 @@ pytestmark = pytest.mark.root
 
 SMALL, MIXED, HALF = (f"{name}.{DRIVER}" for name in ("small", "mixed", "half"))
 PROFILES = node_config(
-    {"name": "small", "size": "2Gi", "select": {"indexes": [0]}},
+    {"name": "small", "size": "2Gi", "select": {"indexes": [0]}, "keepTogether": 3},
     {"name": "mixed", "size": "3Gi", "select": {"indexes": [1]}},
     {"name": "mixed", "size": "1Gi", "select": {"indexes": [2]}},
     {"name": "half", "count": 2, "select": {"indexes": [3]}},
+    {"sizes": [{"name": "cut-1gb", "size": "1Gi"}, {"name": "cut-5gb", "size": "5Gi"}]},
 )
 CAP = "--set=admission.action=Deny,admission.maxShare=4Gi"
 
@@ -53,6 +54,8 @@ def any_size(admission):
         ([memory("1Mi", SMALL, count=3)], 6144),
         ([asking(SMALL, count=2), memory("1Gi")], 5120),
         ([asking(SMALL, allocationMode="All")], 65536),
+        ([asking(f"small.x3.{DRIVER}")], 6144),
+        ([asking(f"cut-5gb.{DRIVER}")], 5120),
         ([asking(MIXED, count=2)], 6144),
         ([[asking(SMALL)] * 8] * 32, 65536),
     ],
@@ -76,6 +79,7 @@ def test_an_amount_too_large_to_count_is_refused(slices):
         [asking(SMALL, count=2)],
         [[asking(SMALL, count=2), memory("4Gi")]],
         [asking(count=8)],
+        [asking(f"small.x2.{DRIVER}")],
         [asking(HALF)],
         [memory("1Ti", "nic.example.com")],
         [[asking("nic.example.com", {f"lane{n}": 1 for n in range(50)})] * 8] * 32,
