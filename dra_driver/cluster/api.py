@@ -156,6 +156,8 @@ class Api:
         self._throttle.wait()
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Content-Type": content_type, "User-Agent": "dra-driver"}
+        if query and "limit" in query:  # Lists shrink to a twentieth, which a laptop's line needs.
+            headers["Accept-Encoding"] = "gzip"
         if token := self._login.auth_settings().get("BearerToken"):
             headers["Authorization"] = token["value"] or ""
         try:

@@ -37,12 +37,12 @@ class UsedMemory:
     def of(self, node: Snapshot, plan: ClaimPlan, device: Device, written: object) -> str | None:
         """None if it is unknown. What an earlier plugin has `written` stands at first."""
         report = self._reports.setdefault(plan.claim.uid, _Report())
-        if device not in report.figures:
+        if device not in (figures := report.figures):
             figure = self._measured(node, plan, device)
             with contextlib.suppress(ValueError):
                 figure = quantity.parse(str(written))
-            report.figures = report.figures | {device: figure}
-        return None if (figure := report.figures[device]) is None else quantity.show(figure)
+            report.figures = figures = figures | {device: figure}
+        return None if (figure := figures[device]) is None else quantity.show(figure)
 
     def reconcile(self) -> None:
         node, now = self._status.snapshot(), time.monotonic()

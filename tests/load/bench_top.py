@@ -135,6 +135,5 @@ def test_1000_nodes_and_20000_claims(api, tmp_path):
     assert sum(node["allocated"]["bytes"] for node in top["nodes"]) == sum(sizes) << 20
     assert sum(each["used"]["bytes"] for each in top["namespaces"]) == len(sizes) << 30
     size = {"nodes": NODES, "devices": sum(count for count, _ in added), "claims": len(sizes)}
-    print(runs, pages)
     assert all(run["seconds"] <= MOST_SECONDS and run["MiB"] <= MOST_MIB for run in runs), runs
     save("top", size | {"runs": runs, "pages": pages})

@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from dra_driver.cli.kubectl_gpu import login
 from dra_driver.cli.kubectl_gpu.login import log_in
 from hack import downloads
 from tests.harness.kubectl_gpu import run
@@ -74,6 +76,22 @@ def test_a_bad_login_is_one_line_that_says_why(config, tmp_path, change, flags, 
 
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
     assert message in outcome.err
+
+
+def test_in_a_pod_the_service_account_is_used(api, monkeypatch, tmp_path, request):
+    mounted = login._POD_NAMESPACE.parent
+    mounted.mkdir(parents=True)  # The tests have a /run of their own.
+    request.addfinalizer(lambda: shutil.rmtree(mounted))
+    files = {"token": api.server.token, "ca.crt": api.server.ca_file.read_text(), "namespace": "a"}
+    for name, text in files.items():
+        (mounted / name).write_text(text)
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/absent")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", api.server.url.rpartition(":")[2])
+
+    client, namespace = log_in(None, None)
+
+    assert (namespace, client.request("GET", "/api/v1/nodes")["kind"]) == ("a", "NodeList")
 
 
 def test_kubectl_finds_the_plugin_and_it_runs_with_no_privilege(api):

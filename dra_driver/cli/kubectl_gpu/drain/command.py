@@ -126,15 +126,15 @@ class _Drainer:
 
     def _try_to_evict(self, pod: Pod) -> bool:
         api, name, dry_run = self._gpu.api, pod.metadata, self._flags.dry_run
-        is_leaving = pod.uid in self.pods and self.pods[pod.uid].outcome == "terminating"
         try:
-            if not occupants.read_pod(api, name.namespace, name.name, name.uid):
+            if not (now := occupants.read_pod(api, name.namespace, name.name, name.uid)):
                 self._note(pod, "evicted")
-            elif not is_leaving:
-                evict(api, pod, dry_run=dry_run)
+            else:
+                if not now.is_deleted:
+                    evict(api, pod, dry_run=dry_run)
                 self._note(pod, "evictable" if dry_run else "terminating")
         except (EvictionRefused, ApiUnavailable) as error:
-            self._note(pod, "terminating" if is_leaving else "waiting", str(error))
+            self._note(pod, "waiting", str(error))
         return self.pods[pod.uid].outcome in _DONE
 
     def _note(self, pod: Pod, outcome: Outcome, why: str | None = None) -> None:
