@@ -21,6 +21,7 @@ from dra_driver.cli.kubectl_gpu import main as kubectl_gpu
 from dra_driver.cli.kubectl_gpu.drain.command import Drain
 from dra_driver.cli.kubectl_gpu.target import Cordon
 from dra_driver.cli.kubectl_gpu.top.report import Top
+from dra_driver.cli.kubectl_gpu.why.command import Answer
 from dra_driver.cli.status.report import Status
 from dra_driver.cli.validate.command import Validation
 from dra_driver.reasons import Reason
@@ -33,6 +34,7 @@ _REPORTS = {
     "validate": Validation,
     "cleanup": Cleanup,
     "kubectl gpu top": Top,
+    "kubectl gpu why": Answer,
     "kubectl gpu cordon": Cordon,
     "kubectl gpu drain": Drain,
 }

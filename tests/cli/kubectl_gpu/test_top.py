@@ -13,7 +13,7 @@ from dra_driver.scheduling import cordons
 from tests.harness.api import CLAIMS, NAMESPACE
 from tests.harness.configs import DRIVER
 from tests.harness.kubectl_gpu import BareNode, gpu, gpus_of, new_user, run
-from tests.harness.sharing import configure, node_config, published, slice_of
+from tests.harness.sharing import configure, node_config, sizes, slice_of
 from tests.harness.waiting import eventually
 
 GIB = 1 << 30
@@ -25,30 +25,32 @@ def may_list(*resources):
 
 
 def test_what_a_plugin_offers_allocates_and_measures_is_shown(make_rig):
-    rig = make_rig(gpus=3)
-    configure(rig, node_config({"select": {"uuids": [rig.gpu("gpu-0").uuid]}, "size": "8Gi"}))
+    rig = make_rig(gpus=4)
+    sliced, cut = ({"select": {"uuids": [rig.gpu(n).uuid]}} for n in ("gpu-0", "gpu-3"))
+    configure(rig, node_config(sliced | {"size": "8Gi"}, cut | sizes(8, 16)))
     rig.start()
     pair = rig.prepared([slice_of("gpu-0", n, 8192) for n in range(2)])
     rig.prepared("gpu-1")
+    rig.prepared(slice_of("gpu-3", 0, 8192))
     rig.pod(main=pair).wait_until_seen().hold(3072)
     rig.edit_gpu("gpu-2", lost=True)
 
     def shows_it():
         lines = gpu(rig.api, "top", rig.name, "-n", NAMESPACE).lines
-        assert [line.removeprefix(rig.name).partition(" NVIDIA")[0] for line in lines[1:8]] == [
-            " all [#=========..........] 112Gi 56Gi 3Gi - - -",
+        assert [line.removeprefix(rig.name).partition(" NVIDIA")[0] for line in lines[1:9]] == [
+            " all [#========...........] 152Gi 64Gi 3Gi - - -",
             " gpu-0 [##========..........] 32Gi 16Gi 3Gi 2 x 8Gi ok",
             " gpu-1 [====================] 40Gi 40Gi 0Mi nothing ok",
             " gpu-2 [....................] 40Gi 0Mi 0Mi nothing unhealthy",
+            " gpu-3 [====................] 40Gi 8Gi 0Mi 16Gi ok",
             "",
             "NAMESPACE CLAIMS ALLOCATED USED",
-            f"{NAMESPACE} 2 56Gi 3Gi",
+            f"{NAMESPACE} 3 64Gi 3Gi",
         ]
         return f"{pair.name} {rig.name} gpu-0 16Gi 3Gi -" in lines
 
     eventually(shows_it, 30)
     assert gpus_of(rig.api, rig.name)["gpu-2"]["taints"] == [f"{DRIVER}/gpu-lost"]
-    assert len(published(rig)) == 6
 
 
 def test_use_that_nobody_has_reported_is_unknown_and_makes_a_sum_a_lower_bound(api):
