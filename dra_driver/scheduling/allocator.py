@@ -5,6 +5,7 @@ scheduler it tries devices in their order and backtracks. Unlike it, it gives up
 the claims cannot tell from one that has failed, so that a hundred slices cost no more than one.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -117,8 +118,10 @@ class _Search:
     def _pick(self, index: int, want: _Want, options: list[_Option], count: int) -> bool:
         if count == 0:
             return self.from_request(index + 1)
-        possible = {kind for kind, each in dict(options).items() if self._is_possible(want, each)}
-        while len(options := [each for each in options if each[0] in possible]) >= count:
+        sizes = Counter(kind for kind, _ in options)
+        most = {kind: self._most(want, each, sizes[kind]) for kind, each in dict(options).items()}
+        while sum(most.values()) >= count:
+            options = [each for each in options if most[each[0]]]
             self._steps += 1
             if self._steps > _MAX_STEPS:
                 raise Undecided("The claims can be combined in too many ways to try them all.")
@@ -128,7 +131,7 @@ class _Search:
             if self._pick(index, want, options[1:], count - 1):
                 return True
             self._room.give_back(device, self.picks.pop().amounts)
-            possible.remove(kind)
+            most[kind] = 0
         return False
 
     def _untaken(self, want: _Want) -> list[Device]:
@@ -150,12 +153,16 @@ class _Search:
             _encode([device.attribute(name) for name in self._constrained]),
         )
 
-    def _is_possible(self, want: _Want, device: Device) -> bool:
+    def _most(self, want: _Want, device: Device, listed: int) -> int:
+        """An upper bound on how many more of the device's kind can be picked."""
         pick = want.pick(device)
-        return (
+        is_possible = (
             not untolerated(device.taints, want.choice.tolerations)
             and self._room.covers(device, pick.amounts)
             and self._meets_constraints(pick)
+        )
+        return (
+            int(min(listed, self._room.times_covered(device, pick.amounts))) if is_possible else 0
         )
 
     def _meets_constraints(self, pick: Pick) -> bool:

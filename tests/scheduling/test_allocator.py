@@ -93,9 +93,14 @@ def test_a_near_miss_among_many_slices_is_decided(claim):
     assert picked(SPREAD, claim, held=holding(*(each["name"] for each in SPREAD[31:]))) is None
 
 
-def test_a_search_that_would_not_end_is_undecided(monkeypatch):
+def test_counters_bound_one_request_and_a_search_that_would_not_end_is_undecided(monkeypatch):
     monkeypatch.setattr("dra_driver.scheduling.allocator._MAX_STEPS", 500)
     devices = [each for index in range(8) for each in cut(index, 8, "2Gi")]
+    shared, in_two = (
+        counters(8, "6Gi"),
+        (request("slice", "a", count=12), request("slice", count=13)),
+    )
 
+    assert picked(devices, wanting(request("slice", count=25)), sharedCounters=shared) is None
     with pytest.raises(Undecided):
-        picked(devices, wanting(request("slice", count=25)), sharedCounters=counters(8, "6Gi"))
+        picked(devices, wanting(*in_two), sharedCounters=shared)

@@ -58,6 +58,9 @@ def test_a_refusal_is_passed_on_as_one_line_that_cannot_drive_a_terminal(api, cr
     told = r"PodNotCreated. Kubernetes cannot create a pod. It says: no \x1b[2Jway."
     assert outcome == (1, f"job/{job['name']}: {told}\n", "")
 
+    later = create(PODS, {"batch.kubernetes.io/controller-uid": job["uid"]}, spec=SPEC)
+    assert why(api, f"job/{job['name']}").out.startswith(f"pod/{later['name']}: ")
+
 
 def test_of_a_deployments_pods_the_one_without_a_node_is_explained(api, create):
     labels = {"app": uuid.uuid4().hex}

@@ -148,6 +148,8 @@ def test_of_several_gpus_out_of_service_one_that_the_pod_could_use_is_named():
     told(asking("index == 0"), "GPUUnhealthy", "gpu-0 of", "xid=79")
     told(asking("index == 2", holding("gpu-2")), "AllTaken")
     told(asking("index == 3"), "SelectorMatchesNothing", "index is 0, 1, 2")
+    second = request(name="second", selectors=selectors(f"{ATTRIBUTES}.index == 1"))
+    told(facts(wanting(request(), second), offers), "GPUTainted", "gpu-1 of")
 
 
 def test_an_old_fault_counts_only_while_its_gpu_is_withdrawn():
@@ -164,6 +166,10 @@ def test_every_alternative_is_explained():
     given = facts(wanting({"name": "gpu", "firstAvailable": choices}))
 
     told(given, "ClassHasNoDevices", "any alternative", "class mig", "more than 2")
+
+    choices[1]["count"] = 1
+    both = wanting({"name": "gpu", "firstAvailable": choices}, request(name="other", count=3))
+    told(facts(both), "TooLarge", '"other"')
 
 
 @pytest.mark.parametrize(

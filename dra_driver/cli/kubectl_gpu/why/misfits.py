@@ -18,7 +18,7 @@ from dra_driver.scheduling.resources import Capacity, Choice, Device, unqualifie
 from dra_driver.scheduling.room import amount, consumption
 
 _ASK_LESS = "Ask for less, or split the work between pods."
-_NOT_SLICED = "ProfileMatchesNoGPU", "ProfileDoesNotFit", "ConfigPending"
+_NOT_SLICED = "ProfileMatchesNoGPU", "ProfileDoesNotFit", "ConfigPending", "PartitionableDevicesOff"
 # What follows device.attributes['domain'] or device.capacity['domain'].
 _FIELD = re.compile(r"""\]\s*(?:\.\??|\[\??['"])(\w+)""")
 

@@ -88,24 +88,19 @@ def _not_short(trial: Trial, free: Fit) -> Cause:
     what = f"{free.node} has the GPUs that it asks for. {facts.scheduler_says}"
     if not trial.allocators[free.node].pool.is_complete:
         return Cause(Why.Unknown, f"{what} That node's ResourceSlices are incomplete just now.")
-    for resource in facts.cluster.classes_by_resource():
-        is_unlisted = not any(
-            resource in n.status.allocatable for n in facts.cluster.nodes.values()
-        )
-        if f"Insufficient {resource}" in facts.objections and is_unlisted:
+    on_nodes = {name for node in facts.cluster.nodes.values() for name in node.status.allocatable}
+    for resource in facts.cluster.classes_by_resource().keys() - on_nodes:
+        if f"Insufficient {resource}" in facts.objections:
             if not facts.has(Source.NODES):
                 return unseen(facts, "")
             guess = "The feature gate DRAExtendedResource is probably off in the scheduler."
             fix = "Have it switched on there too, or ask through a ResourceClaimTemplate."
             return Cause(Why.FeatureGateOff, f"{what} {guess}", fix)
-    # The other objections of nodes that the pod may use are to its CPU, volumes and the like.
-    others = [
-        each for each in facts.objections if each != NO_DEVICES and not _RULED_OUT.search(each)
-    ]
     if _TIMED_OUT in facts.objections:
         fix = "Ask for fewer devices, or for larger ones, so that it has fewer combinations to try."
         return Cause(Why.Unknown, what, fix)
-    if NO_DEVICES in facts.objections and not others:
+    # Any other objection of a node that the pod may use is to its CPU, volumes and the like.
+    if [each for each in facts.objections if not _RULED_OUT.search(each)] == [NO_DEVICES]:
         return Cause(
             Why.Unknown,
             what,
@@ -198,14 +193,14 @@ def _fragmented(trial: Trial) -> Cause | None:
         if choice.allocation_mode == "All" or total < choice.count:
             return None
         is_one_gpu = is_constrained or choice.count == 1
-        most = max(max(each, default=0) if is_one_gpu else sum(each) for each in by_node)
+        most = max(max(each, default=0) if is_one_gpu else sum(map(int, each)) for each in by_node)
         if most < choice.count:
             asked, in_all, in_one = (_show(trial, choice, n) for n in (choice.count, total, most))
             sentences.append(
                 f"It needs {asked} of {choice.device_class_name}. In total {in_all} are free, but "
                 f"at most {in_one} on one {'GPU' if is_one_gpu else 'node'}."
             )
-    if not (sentences or len(needs) > 1):
+    if not (sentences or (len(needs) > 1 and len(trial.open) > 1)):
         return None
     return Cause(
         Why.Fragmented,

@@ -61,9 +61,8 @@ class Trial:
         """The first."""
         claims = self.wanted if wanted is None else wanted
         for node in nodes:
-            if (
-                picks := self.allocators[node].allocate(claims, self.held(node, ignored))
-            ) is not None:
+            picks = self.allocators[node].allocate(claims, self.held(node, ignored))
+            if picks is not None:
                 return Fit(node, picks)
         return None
 

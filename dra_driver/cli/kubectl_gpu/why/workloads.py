@@ -43,8 +43,10 @@ def most_telling(workload: Workload, pods: Sequence[Pod], events: Sequence[Event
     ended = workload.condition("Complete", "Failed")
     is_idle = workload.spec.replicas == 0 or workload.spec.suspend
     # Only Deployments and ReplicaSets have the condition. An event stays after its cause has gone.
-    event = latest(events, "FailedCreate", "SuccessfulCreate")
-    failed = event if event and event.reason == "FailedCreate" else None
+    failed = latest(events, "FailedCreate")
+    times = filter(None, (pod.metadata.creation_timestamp for pod in pods))
+    if failed and any(created > failed.time for created in times):
+        failed = None
     if not (ended or is_idle) and (refused := workload.condition("ReplicaFailure") or failed):
         return refusal(Why.PodNotCreated, "a pod", refused.message)
     if pods:
