@@ -121,7 +121,10 @@ def test_what_happens_while_the_plugin_is_down_is_put_right_unaided(namespace, p
         why(namespace, "leaving", "Terminating", "plugin pod")
         namespace.apply(pod("joining", container("main", "leaving"), nodeName="node1"))
         why(namespace, "joining", "PluginNotRunning")
-        namespace.kubectl("delete", "pod", "joining", "--wait=false")
+        namespace.kubectl("delete", "resourceslices", "--all")  # As the kubelet does after 30 s.
+        namespace.apply(*pod_with_claim("new"))
+        why(namespace, "new", "NoGPUsPublished", "plugin's pods")
+        namespace.kubectl("delete", "pod", "joining", "new", "--wait=false")
 
     staying.wait_replaced(daemon)
     eventually(lambda: len(namespace.list("pods")) == 1, "the deleted pod to finish")

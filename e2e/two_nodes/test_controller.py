@@ -17,6 +17,7 @@ from e2e.harness.namespace import Namespace, is_ready
 from e2e.harness.plugin import RELEASE
 from e2e.harness.processes import first_process
 from e2e.harness.waiting import eventually
+from e2e.harness.why import why
 
 HOLD = "dra-driver/preemption"
 PRIORITIES = {"urgent": "PreemptLowerPriority", "polite": "Never"}
@@ -82,6 +83,7 @@ def test_an_urgent_pod_costs_one_other_even_if_the_controller_is_killed(
     namespace.apply(limited("polite", 1, "polite"), limited("too-large", 3, "urgent"))
     refusal = namespace.wait_event("PreemptionNotPossible", "too-large")
     assert "would not fit" in refusal["message"]
+    why(namespace, "too-large", "TooLarge", "would not fit")
     assert all(is_ready(namespace.get("pod", each["name"])) for each in running.values())
     process = controller()
 
@@ -90,6 +92,7 @@ def test_an_urgent_pod_costs_one_other_even_if_the_controller_is_killed(
     namespace.wait_event("PreemptedForGPU", running["notebook"]["name"])
     process.send("KILL")
     assert HOLD in str(namespace.get("node", "node1")["spec"])
+    why(namespace, "urgent", "Preempting", "node1")
     namespace.wait_ready("urgent")
     eventually(lambda: HOLD not in str(namespace.list("nodes")), "the next controller to tidy up")
     assert namespace.events("Preempting", "urgent")
@@ -130,6 +133,7 @@ def test_pods_that_can_never_start_are_evicted_or_told(cluster, namespace):
         cluster.kubectl("label", "nodes", "--all", "go-")
 
     assert "No owner" in namespace.wait_event("CannotStart", "bare")["message"]
+    why(namespace, "bare", "DeviceMissing", "gpu-9")
     assert "deletionTimestamp" not in namespace.get("pod", "bare")["metadata"]
     assert is_ready(namespace.get("pod", "first"))
 

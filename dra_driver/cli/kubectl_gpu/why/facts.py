@@ -96,7 +96,9 @@ class Facts:
         """An event lasts an hour, so its cause may have gone."""
         if (event := latest(self.node_events, *reasons)) is None:
             return ""
-        return says(f"A recent event of {event.involved_object.name}", event.message)
+        return says(
+            f"An event of {event.involved_object.name}, which may be outdated,", event.message
+        )
 
 
 def latest(events: Sequence[Event], *reasons: str) -> Event | None:
