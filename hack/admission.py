@@ -14,7 +14,7 @@ from msgspec import inspect
 from dra_driver.config import opaque, quantity, strict
 from dra_driver.config.checks import manifests, requests
 from dra_driver.config.findings import spell
-from dra_driver.gpus import time_slice
+from dra_driver.gpus import intervals
 
 Path = tuple[str, ...]
 
@@ -99,7 +99,7 @@ def _beyond_type(kind: str, version: str, path: Path) -> Iterator[tuple[str, Any
     elif path == opaque.STRATEGY_PATH:
         yield "choices", list(opaque.STRATEGIES)
     elif path == opaque.INTERVAL_PATH:
-        yield "choices", list(time_slice.INTERVALS)
+        yield "choices", list(intervals.INTERVALS)
     elif path == opaque.THREADS_PATH:
         yield "ranges", [0, 100]
         yield "rangeAdvice", opaque.USE_A_PERCENTAGE

@@ -14,7 +14,7 @@ from dra_driver.config import quantity, strict
 from dra_driver.config.findings import FieldPath, Finding, spell
 from dra_driver.config.strict import InvalidFields, Strict, choose_from, doc, errors_of
 from dra_driver.errors import quoted
-from dra_driver.gpus import time_slice
+from dra_driver.gpus import intervals
 
 DRIVER_NAME = "gpu.nvidia.com"
 API_VERSION = "resource.nvidia.com/v1beta1"
@@ -73,7 +73,7 @@ class GpuSharing(MigSharing, frozen=True):
     @property
     def interval(self) -> str:
         chosen = self.time_slicing_config.interval if self.time_slicing_config else None
-        return time_slice.DEFAULT if chosen is None else chosen
+        return intervals.DEFAULT if chosen is None else chosen
 
 
 class _Kind(Strict, frozen=True):
@@ -170,8 +170,8 @@ def _sharing_errors(sharing: GpuSharing) -> Iterator[Finding]:
     elif (sharing.time_slicing_config if strategy == MPS else sharing.mps_config) is not None:
         path, fix = ("sharing", STRATEGIES[strategy]), "Remove it or change the strategy."
         yield Finding(path, f"does not go with strategy {strategy}.", fix)
-    if interval not in time_slice.INTERVALS:
-        fix = choose_from(interval, time_slice.INTERVALS)
+    if interval not in intervals.INTERVALS:
+        fix = choose_from(interval, intervals.INTERVALS)
         yield Finding(INTERVAL_PATH, f"{_is(interval)}.", fix)
     yield from _thread_errors(sharing)
 

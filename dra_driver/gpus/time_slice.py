@@ -4,9 +4,8 @@ from dra_driver.errors import PluginError, quoted
 from dra_driver.gpus import programs
 from dra_driver.gpus.driver import Driver
 from dra_driver.gpus.gpu import Gpu
+from dra_driver.gpus.intervals import DEFAULT, INTERVALS
 
-DEFAULT = "Default"
-INTERVALS = (DEFAULT, "Short", "Medium", "Long")
 _EXIT_UNSUPPORTED = 3
 
 

@@ -16,7 +16,7 @@ import structlog
 
 from dra_driver.concurrency.waiting import in_parallel
 from dra_driver.errors import PluginError
-from dra_driver.gpus import compute_mode, time_slice
+from dra_driver.gpus import compute_mode, intervals, time_slice
 from dra_driver.gpus.driver import DriverHung
 from dra_driver.gpus.inventory import Inventory
 from dra_driver.host import files
@@ -97,7 +97,7 @@ class PendingResets:
         if reset.compute_mode is not None:
             compute_mode.ensure(hardware.driver, gpu, reset.compute_mode)
         if reset.default_time_slice:
-            time_slice.ensure(hardware.driver, gpu, time_slice.DEFAULT)
+            time_slice.ensure(hardware.driver, gpu, intervals.DEFAULT)
 
     def _read(self, gpu: str) -> Reset | None:
         if (content := files.read_if_present(self.directory / gpu)) is None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dra_driver.claims.steps import Target
 from dra_driver.concurrency.waiting import in_parallel
-from dra_driver.gpus import time_slice
+from dra_driver.gpus import intervals, time_slice
 from dra_driver.plan.model import Record
 from dra_driver.state.pending_resets import PendingResets, Reset
 from dra_driver.state.records import Records
@@ -37,7 +37,7 @@ class TimeSlice:
 
 def _may_have_set(record: Record, gpu: str) -> bool:
     return any(
-        device.time_slice not in (None, time_slice.DEFAULT)
+        device.time_slice not in (None, intervals.DEFAULT)
         or (record.is_damaged and not device.daemon and device.type != "mig")
         for device in record.plan.devices_on(gpu)
     )
