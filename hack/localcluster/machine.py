@@ -41,6 +41,7 @@ class Machine:
         containerd = Hardware.read(state.hardware).containerd
         for name in PROGRAMS:
             (state.bin / name).symlink_to(downloads.program(name, containerd=containerd))
+        (state.bin / "kubectl-gpu").symlink_to(Path(sys.executable).with_name("kubectl-gpu"))
         downloads.cni_plugins()  # the node cannot download
         python = (sys.executable, "-m")
         boot = (*python, "hack.localcluster.node", str(state.number), str(state.directory))
