@@ -13,17 +13,15 @@ from pathlib import Path
 
 import psutil
 
-from dra_driver.cli import offline
+from dra_driver.cli import durations, offline
 from dra_driver.cli.output import FINE, PROBLEM_FOUND, Report, show
-from dra_driver.errors import PluginError, quoted
+from dra_driver.errors import PluginError
 from dra_driver.gpus import pause
 from dra_driver.gpus.nvml import child
 from dra_driver.host.locks import LockFile
 from dra_driver.host.processes import Process, live_thread, proc_text
 from dra_driver.settings import Settings
 
-_UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1}
-_MAX_SECONDS = 24 * 3600
 _LOCK_TIMEOUT = 10.0
 # Without persistence mode, closing the driver shuts the GPUs down in turn.
 _EXIT_TIMEOUT = 30.0
@@ -46,7 +44,7 @@ class Pause(Report, frozen=True):
 
 
 def main(arguments: argparse.Namespace) -> int:
-    seconds = _seconds(arguments.duration)
+    seconds = durations.seconds("--duration", arguments.duration)
     report = _pause(offline.read_settings(arguments)[0], seconds)
     show(report, arguments.output, _as_text)
     return PROBLEM_FOUND if report.problems else FINE
@@ -121,16 +119,6 @@ def _uses_driver(pid: int) -> bool:
 
 def _name_of(pid: int) -> str:
     return proc_text(pid, "comm").strip().encode(errors="replace").decode()
-
-
-def _seconds(duration: str) -> int:
-    if re.fullmatch(r"([0-9]{1,6}[hms])+", duration):
-        parts = re.findall(r"(\d+)(.)", duration)
-        if 0 < (total := sum(int(n) * _UNIT_SECONDS[unit] for n, unit in parts)) <= _MAX_SECONDS:
-            return total
-    raise PluginError(
-        f"--duration is {quoted(duration)}.", "Give a time from 1s to 24h, such as 90s or 1h30m."
-    )
 
 
 def _as_text(report: Pause) -> Iterator[str]:

@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterator
 
 from dra_driver.cli import offline
-from dra_driver.cli.output import FINE, PROBLEM_FOUND, show, table
+from dra_driver.cli.output import FINE, PROBLEM_FOUND, show, size, table
 from dra_driver.cli.status.report import Status, gather
-from dra_driver.config.quantity import MIB
 
 _BAR_WIDTH = 10
 
@@ -41,7 +40,7 @@ def _gpus(status: Status) -> list[str]:
             [
                 g.name,
                 g.product,
-                g.health,
+                g.health + (", cordoned" if g.cordoned else ""),
                 g.claims,
                 _bar(g.memory_used_bytes, g.memory_bytes),
                 g.uuid,
@@ -61,7 +60,7 @@ def _claims(status: Status) -> list[str]:
                 use.request,
                 use.gpu,
                 use.sharing,
-                use.memory_limit_bytes and _size(use.memory_limit_bytes),
+                use.memory_limit_bytes and size(use.memory_limit_bytes),
                 use.thread_percentage and f"{use.thread_percentage}%",
                 _bar(use.memory_used_bytes, use.budget_bytes or sizes.get(use.gpu)),
                 ",".join(claim.pods),
@@ -91,7 +90,7 @@ def _clients(status: Status) -> list[str]:
                 client.pid,
                 client.uid,
                 use.gpu,
-                _size(client.memory_used_bytes),
+                size(client.memory_used_bytes),
                 {True: "yes", False: "no", None: "?"}[client.through_mps],
                 f"{claim.namespace}/{claim.name}",
                 client.container,
@@ -105,11 +104,6 @@ def _clients(status: Status) -> list[str]:
 
 def _bar(used: int | None, total: int | None) -> str:
     if used is None or not total:
-        return "unknown" if used is None else _size(used)
+        return "unknown" if used is None else size(used)
     filled = min(math.ceil(used / total * _BAR_WIDTH), _BAR_WIDTH)
-    return f"[{'#' * filled:.<{_BAR_WIDTH}}] {_size(used)}/{_size(total)}"
-
-
-def _size(size: int) -> str:
-    mib = size // MIB
-    return f"{mib / 1024:.1f}".removesuffix(".0") + "Gi" if mib >= 1024 else f"{mib}Mi"
+    return f"[{'#' * filled:.<{_BAR_WIDTH}}] {size(used)}/{size(total)}"

@@ -24,6 +24,7 @@ class GpuStatus(Report, frozen=True):
     uuid: str
     product: str
     health: str
+    cordoned: bool
     memory_bytes: int | None
     memory_used_bytes: int | None
     claims: int
@@ -127,11 +128,12 @@ def gather(parts: Parts, config_error: str | None) -> Status:
     problems += [f"MPS daemon {d.name} is {d.state}." for d in daemons if d.state != "up"]
     problems += [each.message for each in node_problems if each.message not in problems]
     driver = parts.inventory.driver
+    cordons = {uuid for facts in parts.own_node.by_uid.values() for uuid in facts.cordons}
     return Status(
         node=node.node_name,
         plugin_running=is_running,
         driver_version=driver.version if driver else None,
-        gpus=[_gpu(node, parts.inventory, gpu) for gpu in node.gpus.values()],
+        gpus=[_gpu(node, parts.inventory, gpu, cordons) for gpu in node.gpus.values()],
         claims=claims,
         daemons=daemons,
         problems=problems,
@@ -139,14 +141,17 @@ def gather(parts: Parts, config_error: str | None) -> Status:
     )
 
 
-def _gpu(node: Snapshot, inventory: Inventory, gpu: Gpu) -> GpuStatus:
+def _gpu(node: Snapshot, inventory: Inventory, gpu: Gpu, cordons: set[str]) -> GpuStatus:
     used = None
     with contextlib.suppress(PluginError):
         used = sum(each.memory_bytes for each in processes_on(inventory.current().driver, gpu))
     fault = node.faults.get(gpu.name)
     health = f"{fault.kind} {fault.value}".strip() if fault else "ok"
     claims = sum(gpu.name in record.plan.gpus for record in node.records.values())
-    return GpuStatus(gpu.name, gpu.uuid, gpu.product_name, health, gpu.memory_bytes, used, claims)
+    cordoned = not cordons.isdisjoint({gpu.uuid, gpu.physical_uuid})
+    return GpuStatus(
+        gpu.name, gpu.uuid, gpu.product_name, health, cordoned, gpu.memory_bytes, used, claims
+    )
 
 
 def _claim(node: Snapshot, workloads: Workloads, plan: ClaimPlan) -> ClaimStatus:

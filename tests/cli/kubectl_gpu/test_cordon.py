@@ -5,6 +5,7 @@ import pytest
 from dra_driver.scheduling import cordons
 from tests.harness.kubectl_gpu import BareNode, gpu, gpus_of
 from tests.harness.reports import taints
+from tests.harness.tools import tool
 from tests.harness.waiting import eventually
 
 MIG = [f"gpu-1-mig-{label}" for label in ("3g20gb-9-4", "2g10gb-14-0", "1g5gb-19-2", "1g5gb-19-3")]
@@ -32,6 +33,7 @@ def test_a_cordon_taints_a_gpu_or_mig_device_through_a_reboot_until_it_is_lifted
     rows = gpus_of(api, node)
     assert (rows["gpu-0"]["state"], rows["gpu-0"]["cordonReason"]) == (["cordoned"], "fan")
     assert rows[MIG[1]]["fits"] == {"bytes": 9856 << 20, "count": 1}
+    eventually(lambda: tool(rig, "status").stdout.count("ok, cordoned") == 2)
 
     assert gpu(api, "uncordon", node, "gpu-0").code == 0
     assert gpu(api, "cordon", node, rows[MIG[0]]["index"]).out == f"gpu-1 of {node} is cordoned.\n"
