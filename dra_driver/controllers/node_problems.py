@@ -66,7 +66,7 @@ class ClusterProblems:
 
     def _resources(self, facts: NodeFacts) -> Iterator[Problem]:
         profiles = self._layouts.config.profiles
-        ours = {p.resource_name or f"nvidia.com/{p.name}" for p in profiles if p.name}
+        ours = {each.resource for p in profiles for each in p.by_size.values() if each.resource}
         amounts = {
             name: amount
             for name, amount in facts.extended_resources.items()
