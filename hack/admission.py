@@ -35,6 +35,7 @@ def rules() -> dict[str, Any]:
     return {
         "driver": opaque.DRIVER_NAME,
         "kinds": list(opaque.KINDS),
+        "versions": {kind: version for kind, (version, _) in opaque.KINDS.items()},
         "unsupported": {k: f"{f.cause} {f.fix}" for k, f in opaque.UNSUPPORTED.items()},
         "holders": {kind: spell(path) for kind, (_, path) in manifests.KINDS.items()},
         "attributes": requests.ATTRIBUTES,
@@ -44,11 +45,14 @@ def rules() -> dict[str, Any]:
         "nouns": {kind.__name__: noun for kind, noun in strict.NOUNS.items()},
         "patterns": {
             "ourClass": _whole(requests.OUR_CLASS),
+            "nvidiaDomain": _whole(requests.NVIDIA_DOMAIN),
             "memorySlice": _whole(requests.MEMORY_SLICE),
             "quantity": _whole(quantity.PATTERN),
             "wrongUnit": _whole(quantity.WITH_WRONG_UNIT),
             "driverTest": requests.DRIVER_TEST.pattern,
             "lookup": requests.LOOKUP.pattern,
+            "piece": requests.PIECE.pattern,
+            "guard": requests.GUARD.pattern,
             "quantityCall": requests.QUANTITY_CALL.pattern,
         },
         "depth": depth,

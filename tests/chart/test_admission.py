@@ -19,7 +19,8 @@ pytestmark = pytest.mark.root
 
 ATTRIBUTES, CAPACITY = f"device.attributes['{DRIVER}']", f"device.capacity['{DRIVER}']"
 MISSPELT = mps(defaultActiveThreadPercent=50)
-DPU = "dpu.nvidia.com"
+DPU, VGPU = "dpu.nvidia.com", "vgpu.nvidia.com"
+ONLY_OURS = f"device.driver == '{DRIVER}'"
 
 
 def configured(*all_parameters, driver=DRIVER):
@@ -101,6 +102,21 @@ CLAIMS = [
     configured(mps(), driver="gpu.nvidia.co"),
     configured(mps(), driver="gpu-nvidia-com"),
     configured(mps(), driver="nvidia.gpu.com"),
+    *(
+        configured(mps(), driver=driver)
+        for driver in (
+            "mig.nvidia.com",
+            f"gpu-2gb.{DRIVER}",
+            "nvidia.com",
+            "gpu.resource.nvidia.com",
+        )
+    ),
+    claim(asking(), asking("nic.example.com"), config=config(mps(), driver="gpu.nvidia.co")),
+    claim(asking(selector="device.attributes['nvidia.com'].index == 1")),
+    claim(asking(amounts={"nvidia.com/memory": "4Gi"})),
+    claim(asking(), constraints=[{"matchAttribute": "mig.nvidia.com/parentUUID"}]),
+    claim(asking(selector=f"'a//b' != '' && has({ATTRIBUTES}.uuid) && {ATTRIBUTES}.indx == 1")),
+    claim(asking(selector=f"// has({ATTRIBUTES}.indx), isn't it\n{ATTRIBUTES}.indx == 1")),
     claim(asking(amounts={"memroy": "4Gi"})),
     claim(asking(amounts={"vram": "4Gi"})),
     claim(asking(amounts={"memory": 4096})),
@@ -123,7 +139,8 @@ CLAIMS = [
         template_of(configured(MISSPELT)),
         template_of(claim(asking(amounts={"memroy": "4Gi"}))),
         device_class(config=config(MISSPELT)),
-        device_class(config=config(mps(), driver="gpu.nvidia.io")),
+        device_class(selector=ONLY_OURS, config=config(mps(), driver="gpu.nvidia.io")),
+        device_class(f"big.{DRIVER}", config=config(mps_options(), driver="nvidia.com")),
         device_class("big.gpu.nvidia.com", "device.driver == 'gpu.nvida.com'"),
         device_class(selector=f"{ATTRIBUTES}.typ == 'gpu' || {ATTRIBUTES}.tpye == 'gpu'"),
     ],
@@ -228,7 +245,10 @@ def test_both_take_the_same_slips_for_the_drivers_name(deny):
 @pytest.mark.parametrize(
     "content",
     [
-        claim(asking(DPU), config=config({"kind": "DpuConfig"}, driver=DPU)),
+        claim(asking(VGPU), config=config(mps(), driver=VGPU)),
+        claim(asking(), asking(VGPU), config=config(mps(), driver=VGPU)),
+        claim(asking(), asking("mine"), config=config(gpu_config(apiVersion="x/v1"), driver=DPU)),
+        device_class(config=config(mps(), driver=VGPU)),
         claim(asking(), asking(DPU, {"Memory": 1}, f"device.driver == '{DPU}'")),
         claim(asking(DPU), constraints=[{"matchAttribute": f"{DPU}/index"}]),
         claim(asking("nic.example.com", {"memory": 3000})),
@@ -240,11 +260,45 @@ def test_what_may_be_another_drivers_is_left_to_validate(deny, content):
     assert deny.dry_run(content) == ("", "", False)
 
 
-def test_another_drivers_config_is_not_read(deny):
-    foreign = config(MISSPELT, {"kind": 1}, {}, driver="compute-domain.nvidia.com")
+FORK = config(MISSPELT, {"kind": 1}, {}, driver="gpu.example.com")
 
-    for content in (claim(asking(), config=foreign), device_class(config=foreign)):
-        assert (errors_in(content), deny.dry_run(content).refusal) == ([], "")
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        claim(asking(DPU), config=config(gpu_config(apiVersion="x/v1"), driver=DPU)),
+        claim(asking(), config=config(gpu_config(kind="Channel"), driver="imex.nvidia.com")),
+        claim(asking(), config=config(gpu_config(apiVersion="x/v1"), driver="example.com")),
+        claim([asking(), asking("mine")], config=FORK),
+        claim(config=FORK),
+        device_class(config=FORK),
+        device_class(selector=f"device.driver != '{DRIVER}'", config=FORK),
+        device_class(selector=f"true // {ONLY_OURS}", config=FORK),
+        device_class(selector=f"{ONLY_OURS} || device.driver == 'gpu.example.com'", config=FORK),
+        claim(asking("mine", selector="device.attributes['nic.nvidia.com'].index == 1")),
+    ],
+)
+def test_what_is_another_drivers_passes_both(deny, content):
+    assert (errors_in(content), deny.dry_run(content).refusal) == ([], "")
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        f"true // {ATTRIBUTES}.indx == quantity('8GB') || device.driver == 'gpu.nvida.com'",
+        f"!has({ATTRIBUTES}.indx) || {ATTRIBUTES}.indx == 1",
+        f"!('indx' in {ATTRIBUTES}) || {ATTRIBUTES}['indx'] == 1",
+        f"!{ATTRIBUTES}.?indx.hasValue() || {ATTRIBUTES}.indx == 1",
+        "!has(device.attributes['nvidia.com'].index)",
+        "device.attributes['gpu.nvida.com'].?index.orValue(1) == 1",
+        "device.attributes['gpu.nvida.com'][?'index'].orValue(1) == 1",
+        f"{ONLY_OURS} || device.driver == 'mig.nvidia.com'",
+    ],
+)
+def test_a_wrong_name_that_does_no_harm_passes_both(deny, selector):
+    content = claim(asking(selector=selector))
+
+    assert (errors_in(content), deny.dry_run(content).refusal) == ([], "")
 
 
 def many(count, value, prefix=""):
@@ -331,11 +385,12 @@ def test_by_default_a_mistake_is_only_a_warning_and_shows_no_control_character(w
 
 
 def policies(*values):
-    bindings = every("ValidatingAdmissionPolicyBinding", render(*values))
+    rendered = render(*values)
+    bindings = every("ValidatingAdmissionPolicyBinding", rendered)
     actions = {each["spec"]["policyName"]: each["spec"]["validationActions"] for each in bindings}
     return {
         name.removeprefix("dra-driver-"): (*actions[name], each["spec"]["failurePolicy"])
-        for each in every("ValidatingAdmissionPolicy", render(*values))
+        for each in every("ValidatingAdmissionPolicy", rendered)
         if "-own-" not in (name := each["metadata"]["name"])
     }
 

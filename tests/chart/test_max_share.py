@@ -34,7 +34,8 @@ def slices(admission):
 
 @pytest.fixture(scope="module")
 def any_size(admission):
-    values = (CAP, "--set=consumableShares=memory")
+    profiles = node_config({"name": "small", "size": "2Gi", "select": {"indexes": [0]}})
+    values = (CAP, "--set=consumableShares=memory", f"--set-json=config={json.dumps(profiles)}")
     return admission.install("max-share", *values, caught=claim(memory("5Gi")))
 
 
@@ -57,6 +58,9 @@ def any_size(admission):
         ([asking(f"small.x3.{DRIVER}")], 6144),
         ([asking(f"cut-5gb.{DRIVER}")], 5120),
         ([asking(MIXED, count=2)], 6144),
+        ([asking(f"any.{DRIVER}", count=10)], 61440),
+        ([memory("1Mi", f"any.{DRIVER}")], 6144),
+        ([memory("7Gi", f"any.{DRIVER}")], 7168),
         ([[asking(SMALL)] * 8] * 32, 65536),
     ],
 )
@@ -79,6 +83,7 @@ def test_an_amount_too_large_to_count_is_refused(slices):
         [asking(SMALL, count=2)],
         [[asking(SMALL, count=2), memory("4Gi")]],
         [asking(count=8)],
+        [asking("mig.nvidia.com"), asking(f"vfio.{DRIVER}")],
         [asking(f"small.x2.{DRIVER}")],
         [asking(HALF)],
         [memory("1Ti", "nic.example.com")],

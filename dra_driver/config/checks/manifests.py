@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from dra_driver.config.checks.requests import check_constraints, check_request, check_selectors
+from dra_driver.config import opaque
+from dra_driver.config.checks import requests
 from dra_driver.config.documents import at, items
 from dra_driver.config.findings import FieldPath, Finding, under
 from dra_driver.config.opaque import DRIVER_NAME, NOT_A_MAPPING, check_parameters
@@ -45,13 +46,21 @@ def check_manifest(document: dict[str, Any]) -> Iterator[Finding]:
     shape, path = KINDS[document["kind"]]
     yield from errors_of(decode, document, shape)
     holder = at(document, *path)
-    names = []
+    is_class = document["kind"] == "DeviceClass"
+    names, are_ours = [], []
     for steps, name, request in _requests(holder):
         names.append(name)
-        yield from under((*path, *steps), check_request(request))
-    yield from under(path, (*check_selectors(holder), *check_constraints(holder)))
+        if not at(request, "firstAvailable"):
+            are_ours.append(requests.is_our_class(at(request, "deviceClassName")))
+        yield from under((*path, *steps), requests.check_request(request))
+    if is_class:
+        is_named_ours = requests.is_our_class(at(document, "metadata", "name"))
+        are_ours = [is_named_ours or requests.selects_only_us(holder)]
+    is_all_ours = set(are_ours) == {True}
+    yield from under(path, requests.check_selectors(holder, is_all_ours))
+    yield from under(path, requests.check_constraints(holder, is_all_ours))
     for number, entry in items(holder, "config"):
-        findings = _check_entry(entry, None if document["kind"] == "DeviceClass" else names)
+        findings = _check_entry(entry, None if is_class else names, set(are_ours))
         yield from under((*path, "config", number), findings)
 
 
@@ -64,17 +73,28 @@ def _requests(devices: object) -> Iterator[tuple[FieldPath, str, object]]:
             yield (*steps, "firstAvailable", rank), f"{name}/{at(each, 'name')}", each
 
 
-def _check_entry(entry: object, request_names: list[str] | None) -> Iterator[Finding]:
+def _check_entry(
+    entry: object, request_names: list[str] | None, are_ours: set[bool]
+) -> Iterator[Finding]:
+    """`are_ours` says for the object's classes whether they are this driver's."""
     for number, name in items(entry, "requests"):
         if request_names is not None and name not in request_names:
             fix = choose_from(name, request_names) if request_names else "Add that request."
             yield Finding(("requests", number), f"is {quoted(name, 80)}, which is no request.", fix)
     driver, parameters = at(entry, "opaque", "driver"), at(entry, "opaque", "parameters")
-    if is_typo_of(driver, DRIVER_NAME):
+    if driver != DRIVER_NAME:
+        written = at(parameters, "kind"), at(parameters, "apiVersion")
+        # That alone proves nothing: a driver that is derived from NVIDIA's has the same kinds.
+        looks_ours = written in [(kind, version) for kind, (version, _) in opaque.KINDS.items()]
+        is_misdirected = looks_ours and are_ours == {True} and isinstance(driver, str)
+        if not (is_misdirected or is_typo_of(driver, DRIVER_NAME)):
+            return
         cause = f"is {quoted(driver, 80)}, so the config is ignored."
-        yield Finding(("opaque", "driver"), cause, f"Did you mean {DRIVER_NAME}?")
-    elif driver != DRIVER_NAME:
-        return
+        fix = f"Did you mean {DRIVER_NAME}?"
+        if not (looks_ours or True in are_ours):
+            yield Finding(("opaque", "driver"), cause, fix, "Warning")
+            return
+        yield Finding(("opaque", "driver"), cause, fix)
     if isinstance(parameters, dict):
         yield from under(("opaque", "parameters"), check_parameters(parameters))
     elif "parameters" in at(entry, "opaque"):

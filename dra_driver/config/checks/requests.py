@@ -27,46 +27,70 @@ CAPACITIES = (
 _USE_OUR_NAME = f"Did you mean {DRIVER_NAME}?"
 MEMORY_SLICE = re.compile(r"memorySlice\d+")
 OUR_CLASS = re.compile(r"(.+\.)?gpu\.nvidia\.com|mig\.nvidia\.com")
+NVIDIA_DOMAIN = re.compile(r"(.+\.)?nvidia\.com")
 _STRING = r"""\s*['"]([^'"]{0,253})['"]\s*"""
 # The admission policy uses these patterns too, so they keep to what RE2 knows.
 DRIVER_TEST = re.compile(rf"\bdevice\.driver\s*[!=]={_STRING}")
 LOOKUP = re.compile(
-    rf"\bdevice\.(attributes|capacity)\[{_STRING}\](?:\.\w+\(|\.(\w+)|\[{_STRING}\])?"
+    rf"\bdevice\.(attributes|capacity)\[{_STRING}\](?:\.\w+\(|\.\??(\w+)|\[\??{_STRING}\])?"
 )
 QUANTITY_CALL = re.compile(rf"\bquantity\({_STRING}\)")
+# Cuts an expression into its comments and the code between them. A string may hold a `//`.
+PIECE = re.compile(r"""//.*|(?:"(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|[^/'"])+|/""")
+# The ways to ask whether a device has a name. A selector that does so works without that name.
+GUARD = re.compile(r"""\bhas\([^()]*\)|\.\?\w+|\[\?\s*['"]\w+|['"]\w+['"]\s*in\b""")
+
+
+def is_our_class(name: object) -> bool:
+    return bool(OUR_CLASS.fullmatch(str(name)))
+
+
+def selects_only_us(holder: object) -> bool:
+    tests = [test for _, code in _selectors(holder) for test in DRIVER_TEST.finditer(code)]
+    return bool(tests) and all("==" in test[0] and test[1] == DRIVER_NAME for test in tests)
 
 
 def check_request(request: object) -> Iterator[Finding]:
     name = str(at(request, "deviceClassName"))
-    is_ours = bool(OUR_CLASS.fullmatch(name))
+    is_ours = is_our_class(name)
     if not is_ours and is_typo_of(name, DRIVER_NAME):  # The cluster may have such a class.
         yield Finding(("deviceClassName",), f"is {quoted(name, 80)}.", _USE_OUR_NAME, "Warning")
-    yield from check_selectors(request)
+    yield from check_selectors(request, is_ours)
     amounts = at(request, "capacity", "requests")
     for key, amount in amounts.items() if isinstance(amounts, dict) else ():
         findings = _check_capacity(str(key), amount, is_ours)
         yield from under(("capacity", "requests", str(key)), findings)
 
 
-def check_selectors(holder: object) -> Iterator[Finding]:
-    for number, selector in items(holder, "selectors"):
-        findings = _check_expression(str(at(selector, "cel", "expression")))
+def check_selectors(holder: object, is_ours: bool) -> Iterator[Finding]:
+    for number, code in _selectors(holder):
+        findings = _check_expression(code, is_ours)
         yield from under(("selectors", number, "cel", "expression"), dict.fromkeys(findings))
 
 
-def check_constraints(devices: object) -> Iterator[Finding]:
+def check_constraints(devices: object, is_ours: bool) -> Iterator[Finding]:
     for number, constraint in items(devices, "constraints"):
         for field in ("matchAttribute", "distinctAttribute"):
             domain, _, name = str(at(constraint, field)).rpartition("/")
-            yield from under(("constraints", number, field), _check_name(domain, name, ATTRIBUTES))
+            findings = _check_name(domain, name, ATTRIBUTES, is_ours=is_ours)
+            yield from under(("constraints", number, field), findings)
 
 
-def _check_expression(expression: str) -> Iterator[Finding]:
+def _selectors(holder: object) -> Iterator[tuple[int, str]]:
+    """Each expression without its comments."""
+    for number, selector in items(holder, "selectors"):
+        pieces = PIECE.findall(str(at(selector, "cel", "expression")))
+        yield number, "".join(piece for piece in pieces if not piece.startswith("//"))
+
+
+def _check_expression(expression: str, is_ours: bool) -> Iterator[Finding]:
     for driver in DRIVER_TEST.findall(expression):
         yield from _check_name(driver)
+    guarded = set(re.findall(r"\w+", " ".join(GUARD.findall(expression))))
     for table, domain, field, key in LOOKUP.findall(expression):
-        known = ATTRIBUTES if table == "attributes" else CAPACITIES
-        yield from _check_name(domain, field or key, known)
+        name, known = field or key, ATTRIBUTES if table == "attributes" else CAPACITIES
+        for finding in _check_name(domain, name, known, is_ours=is_ours):
+            yield finding._replace(type="Warning") if name in guarded else finding
     for text in QUANTITY_CALL.findall(expression):
         try:
             quantity.parse(text)
@@ -74,11 +98,14 @@ def _check_expression(expression: str) -> Iterator[Finding]:
             yield Finding((), f"has {quoted(text, 80)}, which is not a quantity.", f"{hint}.")
 
 
-def _check_name(domain: str, name: str = "", known: Sequence[str] = ()) -> Iterator[Finding]:
-    if is_typo_of(domain, DRIVER_NAME):
+def _check_name(
+    domain: str, name: str = "", known: Sequence[str] = (), *, is_ours: bool = False
+) -> Iterator[Finding]:
+    is_mixed_up = is_ours and name and domain != DRIVER_NAME and NVIDIA_DOMAIN.fullmatch(domain)
+    if is_mixed_up or is_typo_of(domain, DRIVER_NAME):
         yield Finding((), f"names the driver {quoted(domain, 80)}.", _USE_OUR_NAME)
     elif domain == DRIVER_NAME and name and not _is_known(name, known):
-        # An unrelated name may be guarded by has(), for devices of NVIDIA's driver.
+        # An unrelated name may be one that NVIDIA's driver publishes.
         is_typo = any(is_typo_of(name, each) for each in known)
         cause = f"names {quoted(name, 80)}, which no device has."
         yield Finding((), cause, choose_from(name, known), "Invalid" if is_typo else "Warning")
@@ -87,7 +114,8 @@ def _check_name(domain: str, name: str = "", known: Sequence[str] = ()) -> Itera
 def _check_capacity(key: str, amount: Any, is_ours: bool) -> Iterator[Finding]:
     domain, _, name = key.rpartition("/")
     is_meant_for_us = is_ours or any(is_typo_of(name, each) for each in CAPACITIES)
-    yield from _check_name(domain)
+    if domain != DRIVER_NAME:
+        yield from _check_name(domain, name, is_ours=is_ours)
     if is_meant_for_us and domain in ("", DRIVER_NAME) and not _is_known(name, CAPACITIES):
         yield Finding((), "is not a capacity of a GPU.", choose_from(name, CAPACITIES))
     is_memory = name == "memory" and amount not in (0, "0")

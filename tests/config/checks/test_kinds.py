@@ -53,6 +53,7 @@ def findings_in(document, is_alone=True):
         (claim(mps("50")), [(f"{LIMITS}.defaultActiveThreadPercentage", "without quotes")]),
         (claim(mps(), ["gpus"]), [("config[0].requests[0]", "Did you mean gpu?")]),
         (claim(mps(), driver="gpu.nvidia.co"), [("opaque.driver", f"Did you mean {DRIVER}?")]),
+        (claim({"kind": "DpuConfig", "x": 1}, driver="dpu.nvidia.com"), [("driver", DRIVER)]),
         (claim(mps_options(maxMemory="1GB")), [(f"{PARAMETERS}.maxMemory", "1G or 1Gi")]),
         (claim(mps(), driver="nvidia.com/gpu"), [("opaque.driver", f"Did you mean {DRIVER}?")]),
         (claim(mps(memory=3000)), [(LIMITS, "write 3000Mi.")]),

@@ -5,6 +5,8 @@ devices that a claim can have. Amounts are in bytes, and as doubles they cannot 
 */}}
 {{- define "dra-driver.policy.max-share" -}}
 {{- $classes := include "dra-driver.sliceSizes" .root | fromJson }}
+{{- $largest := 0 }}
+{{- range $classes }}{{ $largest = max $largest . }}{{ end }}
 {{- $label := "dra-driver/max-share" -}}
 {{- /* Even a binding that only warns refuses requests if its policy is broken and fails closed. */ -}}
 failurePolicy: {{ eq .admission.action "Deny" | ternary "Fail" "Ignore" }}
@@ -27,13 +29,19 @@ variables:
         'request': r,
         'isOurs': dyn(r.deviceClassName.matches({{ toJson .rules.patterns.ourClass }})),
         'amounts': r.?capacity.?requests.orValue({})})
-  # The memory of each device. 0 is unknown.
-  - name: each
+  # The memory that a request names. 0 is none.
+  - name: named
     expression: >-
-      variables.asking.transformMap(_, a, a.request.deviceClassName in variables.sliceMib ?
-        double(variables.sliceMib[a.request.deviceClassName]) * 1048576.0 :
+      variables.asking.transformMap(_, a,
         ([0.0] + (['{{ .rules.driver }}/memory'] + (a.isOurs ? ['memory'] : [])).filter(name, name in a.amounts)
           .map(name, quantity(a.amounts[name]).asApproximateFloat())).max())
+  # The memory of each device. 0 is unknown. An operator's own class may reach any slice.
+  - name: each
+    expression: >-
+      variables.asking.transformMap(field, a, a.request.deviceClassName in variables.sliceMib ?
+        double(variables.sliceMib[a.request.deviceClassName]) * 1048576.0 :
+        a.request.deviceClassName.endsWith('.gpu.nvidia.com') && a.request.deviceClassName != 'vfio.gpu.nvidia.com' ?
+          [variables.named[field], {{ $largest }}.0 * 1048576.0].max() : variables.named[field])
   - name: shares
     expression: >-
       variables.each.transformMap(field, bytes, bytes > 0.0, bytes * (
@@ -49,7 +57,7 @@ variables:
   # With no amount, a request gets all of a GPU's memory.
   - name: unbounded
     expression: >-
-      variables.asking.filter(field, variables.asking[field].isOurs && variables.each[field] == 0.0 &&
+      variables.asking.filter(field, variables.asking[field].isOurs && variables.named[field] == 0.0 &&
         !(variables.asking[field].request.deviceClassName in variables.sliceMib) &&
         variables.asking[field].request.deviceClassName != 'vfio.gpu.nvidia.com')
   {{- end }}

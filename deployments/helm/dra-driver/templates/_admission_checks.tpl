@@ -31,7 +31,8 @@ variables:
   - name: findings
     expression: >-
       variables.wrongKinds + variables.unknownFields + variables.wrongTypes + variables.wrongChoices +
-      variables.outOfRange + variables.conflicts + variables.wrongSizes + variables.wrongCapacities + variables.typos
+      variables.outOfRange + variables.conflicts + variables.wrongSizes + variables.wrongCapacities +
+      variables.wrongDrivers + variables.typos
   # A message with a control character, or over 5 KiB, would be dropped.
   - name: shown
     expression: >-
@@ -148,7 +149,8 @@ validations:
 
 {{/*
 Names in requests, selectors and constraints. A near miss may be another driver's real name, so it
-counts only beside something that is certainly ours: a class, or the kind of a config.
+counts only beside a class that is ours. The kind and apiVersion of a config prove nothing alone:
+a driver that is derived from NVIDIA's has the same.
 */}}
 {{- define "dra-driver.admission.names" -}}
 {{- $driver := toJson .driver }}
@@ -156,21 +158,28 @@ counts only beside something that is certainly ours: a class, or the kind of a c
 {{- $capacities := join ", " .capacities | toJson }}
 - name: ourRequests
   expression: variables.requests.transformMap(_, r, r.deviceClassName.matches({{ toJson .patterns.ourClass }}), true)
-- name: isOurClass
-  expression: >-
-    request.kind.kind == 'DeviceClass' &&
-    (size(variables.ourConfigs) > 0 || object.metadata.?name.orValue('').matches({{ toJson .patterns.ourClass }}))
 - name: selecting
   expression: >-
     (request.kind.kind == 'DeviceClass' ? dyn({variables.path: variables.holder}) : dyn(variables.requests))
       .transformMap(_, each, has(each.selectors), each.selectors.map(s, s.?cel.?expression.orValue('')))
-- name: selectors
+# Each selector without its comments.
+- name: code
   expression: >-
     variables.selecting.transformList(_, texts, texts.map(text, size(text) + 10).sum()).sum() > 32768 ? [] :
     variables.selecting.transformMapEntry(field, texts, texts.transformMapEntry(i, text, {
-      '%s.selectors[%d].cel.expression'.format([field, i]):
-        {'text': dyn(text), 'isOurs': dyn(variables.isOurClass || field in variables.ourRequests)}})
-    ).transformList(field, s, {'field': dyn(field), 'text': s.text, 'isOurs': s.isOurs})
+      '%s.selectors[%d].cel.expression'.format([field, i]): {'holder': dyn(field),
+        'text': dyn(text.findAll({{ toJson .patterns.piece }}).filter(piece, !piece.startsWith('//')).join())}})
+    ).transformList(field, s, {'field': dyn(field), 'text': s.text, 'holder': s.holder})
+- name: isAllOurs
+  expression: >-
+    request.kind.kind != 'DeviceClass' ? size(variables.ourRequests) > 0 && size(variables.ourRequests) == size(variables.requests) :
+    object.metadata.?name.orValue('').matches({{ toJson .patterns.ourClass }}) ||
+    [variables.code.map(s, string(s.text)).join(';').findAll({{ toJson .patterns.driverTest }})].all(tests, size(tests) > 0 &&
+      tests.all(test, test.contains('==') && test.replace('"', "'").split("'")[1] == {{ $driver }}))
+- name: selectors
+  expression: >-
+    variables.code.map(s, {'field': dyn(s.field), 'text': dyn(s.text), 'isOurs': dyn(variables.isAllOurs || s.holder in variables.ourRequests),
+      'guarded': dyn(s.text.findAll({{ toJson .patterns.guard }}).join(' ').findAll('\\w+'))})
 - name: capacities
   expression: >-
     variables.requests.transformList(_, r, size(r.?capacity.?requests.orValue({}))).sum() > 1024 ? [] :
@@ -190,22 +199,38 @@ counts only beside something that is certainly ours: a class, or the kind of a c
   expression: >-
     variables.selectors.transformMapEntry(i, s, s.text.findAll({{ printf "%s|%s" .patterns.driverTest .patterns.lookup | toJson }})
       .transformMapEntry(j, found, {'%d %d'.format([i, j]): [found.replace('"', "'").split("'")].map(parts, {
-        'field': s.field, 'isOurs': s.isOurs, 'domain': dyn(parts[1]),
+        'field': s.field, 'isOurs': s.isOurs, 'guarded': s.guarded, 'domain': dyn(parts[1]),
         'name': dyn(size(parts) > 3 ? parts[3] : found.endsWith('(') ? '' : parts[2].find('\\w+')),
         'known': dyn(parts[0].contains('capacity') ? {{ $capacities }} : {{ $attributes }})})[0]})
     ).transformList(_, mention, mention) +
     variables.holder.?constraints.orValue([]).transformMapEntry(i, c, c.transformMapEntry(key, name,
       key in ['matchAttribute', 'distinctAttribute'] && name.contains('/'), {'%s.constraints[%d].%s'.format([variables.path, i, key]): name.split('/')})
-    ).transformList(field, parts, {'field': dyn(field), 'isOurs': dyn(size(variables.ourRequests) == size(variables.requests)),
+    ).transformList(field, parts, {'field': dyn(field), 'isOurs': dyn(variables.isAllOurs), 'guarded': dyn([]),
       'domain': dyn(parts[0]), 'name': dyn(parts[1]), 'known': dyn({{ $attributes }})})
+# Configs of our kinds for another driver. Beside other classes, that driver may serve one of them.
+- name: strayConfigs
+  expression: >-
+    variables.configs.transformList(field, c, c.driver != {{ $driver }} && c.parameters.?kind.orValue(null) in {{ toJson .kinds }}, {
+      'says': dyn(field + '.driver is ' + strings.quote(c.driver) + ', so the config is ignored.'), 'driver': dyn(c.driver),
+      'looksOurs': dyn(c.parameters.?apiVersion.orValue(null) == dyn({{ toJson .versions }}[c.parameters.kind]))}
+    ).filter(c, variables.isAllOurs || c.looksOurs && size(variables.ourRequests) > 0 &&
+      !variables.requests.exists(_, r, r.deviceClassName == c.driver)
+    ).map(c, {'says': dyn(c.says), 'driver': dyn(c.driver), 'isCertain': dyn(variables.isAllOurs && c.looksOurs)})
+- name: strayDomains
+  expression: >-
+    (variables.capacities + variables.mentions).filter(m, m.isOurs && !(m.domain in ['', {{ $driver }}, 'resource.kubernetes.io']))
+      .transformList(i, m, i < 64 && !(has(m.guarded) && m.name in m.guarded), {
+        'says': dyn(m.field + ' names the driver ' + strings.quote(m.domain) + '.'), 'driver': dyn(m.domain),
+        'isCertain': dyn(m.name != '' && m.domain.matches({{ toJson .patterns.nvidiaDomain }}))})
+- name: wrongDrivers
+  expression: >-
+    (variables.strayConfigs + variables.strayDomains).filter(s, s.isCertain).map(s, {'says': string(s.says) + ' Did you mean {{ .driver }}?'})
 - name: suspects
   expression: >-
-    variables.configs.transformList(field, c, c.driver != {{ $driver }} && c.parameters.?kind.orValue(null) in {{ toJson .kinds }},
-      {'says': field + '.driver is ' + strings.quote(c.driver) + ', so the config is ignored.', 'given': string(c.driver), 'choices': {{ $driver }} }) +
-    (variables.capacities + variables.mentions).filter(m, m.isOurs && !(m.domain in ['', {{ $driver }}, 'resource.kubernetes.io'])).map(m,
-      {'says': m.field + ' names the driver ' + strings.quote(m.domain) + '.', 'given': string(m.domain), 'choices': {{ $driver }} }) +
+    (variables.strayConfigs + variables.strayDomains).filter(s, !s.isCertain).map(s,
+      {'says': string(s.says), 'given': string(s.driver), 'choices': {{ $driver }} }) +
     variables.mentions.filter(m, m.domain == {{ $driver }} && m.name != '' && !(m.name in m.known.split(', ')) &&
-      !m.name.matches({{ toJson .patterns.memorySlice }})).map(m,
+      !m.name.matches({{ toJson .patterns.memorySlice }})).transformList(i, m, i < 64 && !(m.name in m.guarded),
       {'says': m.field + ' names ' + strings.quote(m.name) + ', which no device has.', 'given': string(m.name), 'choices': string(m.known)})
 - name: typos
   expression: >-
