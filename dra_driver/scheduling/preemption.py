@@ -27,6 +27,7 @@ _MAX_NODES_TO_EMPTY = 10
 # A pod that is still there so long after its grace period will not make room soon.
 _STUCK = timedelta(minutes=1)
 _LACK_DEVICES = re.compile(r"(\d+) cannot allocate all claims")
+_TIMED_OUT = "timed out trying to allocate devices"
 
 
 class NotPossible(PluginError):
@@ -59,6 +60,11 @@ def choose(
     allocators = {name: Allocator(pool, cluster.classes) for name, pool in cluster.pools.items()}
     if not _wants_our_devices(pod, cluster, allocators.values()):
         return None
+    if _TIMED_OUT in _verdict(pod):
+        raise NotPossible(
+            "The scheduler runs out of time on its claims, and might do so with more room too.",
+            "Ask for fewer and larger devices.",
+        )
     nodes = [
         _NodeTrial(pod, cluster, node, allocators[name], budgets, now)
         for name, node in sorted(cluster.nodes.items())
@@ -76,6 +82,11 @@ def choose(
     if found := _fewest(nodes) or _few(nodes[:_MAX_NODES_TO_EMPTY]):
         return found
     raise NotPossible("Disruption budgets protect the pods that would have to go.")
+
+
+def _verdict(pod: Pod) -> str:
+    condition = pod.condition("PodScheduled")
+    return condition.message if condition else ""
 
 
 def _wants_our_devices(pod: Pod, cluster: Cluster, allocators: Collection[Allocator]) -> bool:
@@ -123,8 +134,7 @@ def _confirmed_by_the_scheduler(
         for name, node in cluster.nodes.items()
         if _admits(node, pod, cluster) and has_resources(node)
     }
-    verdict = pod.condition("PodScheduled")
-    counted = _LACK_DEVICES.search(verdict.message if verdict else "")
+    counted = _LACK_DEVICES.search(_verdict(pod))
     if not counted or int(counted[1]) != len(passing):
         raise NotPossible(
             "Its volumes, host ports or rules about other pods may keep it off a node, even one "

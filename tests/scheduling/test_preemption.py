@@ -144,6 +144,12 @@ def test_rules_that_are_not_modelled_need_the_schedulers_word(world, spec):
         victims(world)
 
 
+def test_room_does_not_help_a_scheduler_that_times_out(world):
+    world.pending(verdict="0/2 nodes are available: 2 timed out trying to allocate devices.")
+    with pytest.raises(NotPossible, match="out of time"):
+        victims(world)
+
+
 def test_another_pods_anti_affinity_is_such_a_rule(world):
     world.pending()
     term = {"labelSelector": {"matchLabels": {"app": "urgent"}}}
