@@ -64,7 +64,8 @@ def cluster_controllers(
     after, rate = settings.heal_after_seconds, settings.heals_per_minute
     healer = Healer(api, watch, events, queue, after_seconds=after, per_minute=rate)
     held = HeldNodes(api, watch, events)
-    preemptor = Preemptor(api, watch, held, events, queue)
+    own_pods = f"{settings.namespace}/{settings.lease_name}-"  # The Deployment has that name too.
+    preemptor = Preemptor(api, watch, held, events, queue, own_pods)
 
     node, pod = watch.nodes.on_change, watch.pods.on_change
     claim, devices = watch.claims.on_change, watch.slices.on_change

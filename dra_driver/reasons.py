@@ -3,12 +3,18 @@
 from enum import StrEnum, auto
 
 
-class Reason(StrEnum):
+class Word(StrEnum):
+    """Its values are its names."""
+
     __repr__ = str.__repr__  # For the log.
 
     @staticmethod
     def _generate_next_value_(name: str, *_: object, **__: object) -> str:
         return name
+
+
+class Reason(Word):
+    """Of an event."""
 
 
 class ClaimEvent(Reason):

@@ -5,7 +5,7 @@ import select
 import socket
 
 from dra_driver.cli import logs, signals
-from dra_driver.cluster.api import Api
+from dra_driver.cluster.api import Api, allow_deep_json
 from dra_driver.cluster_app import ClusterApp, ControllerSettings
 from dra_driver.concurrency.waiting import Throttle
 
@@ -14,6 +14,7 @@ _CHECK_SECONDS = 0.5
 
 def run(arguments: argparse.Namespace) -> None:
     logs.configure(arguments.logging_format, verbosity=0)
+    allow_deep_json()
     stop_requested = signals.stop_pipe()
     settings = ControllerSettings(
         arguments.namespace,

@@ -6,6 +6,7 @@ they are large, and drop the fields that they do not know.
 
 import contextlib
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
@@ -33,6 +34,8 @@ _CONNECTIONS = 16
 _MAX_RETRY_AFTER = 60
 # RBAC's refusal has the same status and reason as any other 403.
 _NO_ROLE = re.compile(r"cannot \w+ resource")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
+_MAX_DEPTH = 6000  # An opaque config has at most 10 KiB.
 
 
 class ApiUnavailable(PluginError):
@@ -126,7 +129,7 @@ class Api:
         query = {"limit": str(_PAGE_SIZE), **(query or {})}
         while True:
             with self._response("GET", url, None, query, _PAGE_TIMEOUT) as response:
-                page = msgspec.json.decode(response.read(), type=Page[kind])  # type: ignore[valid-type]
+                page = _decode(response.read(), Page[kind])  # type: ignore[valid-type]
             yield page
             if not page.metadata.next_page:
                 return
@@ -142,7 +145,7 @@ class Api:
         timeout = urllib3.Timeout(connect=_TIMEOUT.connect_timeout, read=silence)
         with self._response("GET", url, None, query, timeout) as response:
             for line in response:
-                yield msgspec.json.decode(line, type=Json)
+                yield _decode(line, Json)
 
     @contextlib.contextmanager
     def _response(
@@ -190,6 +193,17 @@ class OfflineApi(Api):
 
     def _response(self, *_: object) -> NoReturn:
         raise ApiUnavailable("This command does not talk to the API server.")
+
+
+def allow_deep_json() -> None:
+    """For a program that lists every tenant's claims."""
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), _MAX_DEPTH))
+
+
+def _decode(content: bytes, kind: type[Item]) -> Item:
+    """The API server passes an opaque config on as it was sent. One must not spoil a whole list."""
+    text = _SURROGATE.sub(r"\\ufffd", content.decode(errors="replace"))
+    return msgspec.json.Decoder(kind, float_hook=float).decode(text)
 
 
 def _raise_for_status(response: urllib3.BaseHTTPResponse, request: str) -> None:

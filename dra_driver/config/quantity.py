@@ -34,6 +34,11 @@ def exact(quantity: str | float) -> Fraction:
     return Fraction(number) * Fraction(10) ** power
 
 
+def stored(quantity: str) -> Fraction:
+    """Of one that the API server has accepted. It allows more digits than can mean anything."""
+    return exact(quantity) if PATTERN.fullmatch(quantity) else Fraction(10**100)
+
+
 def show(value: int) -> str:
     """With the largest binary suffix that loses nothing."""
     for suffix, bits in reversed(_BINARY.items()):

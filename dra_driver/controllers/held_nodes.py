@@ -13,6 +13,7 @@ from dra_driver.cluster.eviction import evict
 from dra_driver.cluster.watch import ClusterWatch
 from dra_driver.concurrency.queue import NotYet
 from dra_driver.concurrency.waiting import wait_until
+from dra_driver.errors import PluginError
 from dra_driver.scheduling import holds
 from dra_driver.scheduling.holds import KEY, Hold
 from dra_driver.scheduling.objects import Node, Pod
@@ -39,6 +40,15 @@ class HeldNodes:
         self._write(found, hold)
         wait_until(lambda: name in self.names(), _WATCH_TIMEOUT)  # The next choice must see it.
         return True
+
+    def try_to_let_in(self, pod: Pod) -> None:
+        """Many clusters limit the tolerations of their tenants' pods."""
+        try:
+            if found := self._still_waiting(pod.uid):
+                self._let_in(found, {"dryRun": "All"})
+        except ApiRefusal as refusal:
+            cause = f"It may not be given the toleration {KEY}: {refusal}"
+            raise PluginError(cause, "The operator must allow that.") from refusal
 
     def reconcile(self, name: str) -> None:
         if (found := self.api.get(path(CORE, "nodes", name))) is None:
@@ -81,13 +91,13 @@ class HeldNodes:
                     f"{pod.spec.priority}. This pod's is {victim.spec.priority}.",
                 )
 
-    def _let_in(self, pod: Json) -> None:
+    def _let_in(self, pod: Json, query: Json | None = None) -> None:
         metadata = pod["metadata"]
         patch = {
             "metadata": {"resourceVersion": metadata["resourceVersion"]},
             "spec": {"tolerations": [*pod["spec"].get("tolerations", []), _taint(metadata["uid"])]},
         }
-        self._patch(_url_of(metadata["namespace"], metadata["name"]), patch)
+        self._patch(_url_of(metadata["namespace"], metadata["name"]), patch, query)
 
     def _give_up(self, found: Json, pod: Pod, node: str) -> None:
         self.events.warn_about(
@@ -113,9 +123,9 @@ class HeldNodes:
         }
         self._patch(path(CORE, "nodes", node["metadata"]["name"]), patch)
 
-    def _patch(self, url: str, patch: Json) -> None:
+    def _patch(self, url: str, patch: Json, query: Json | None = None) -> None:
         try:
-            self.api.request("PATCH", url, patch)
+            self.api.request("PATCH", url, patch, query)
         except ApiRefusal as refusal:
             raise NotYet if refusal.status == HTTPStatus.CONFLICT else refusal from None
 

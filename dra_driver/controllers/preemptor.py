@@ -29,8 +29,16 @@ _MAX_HOLD_SECONDS = 300
 
 class Preemptor:
     def __init__(
-        self, api: Api, watch: ClusterWatch, held: HeldNodes, events: EventSender, queue: WorkQueue
+        self,
+        api: Api,
+        watch: ClusterWatch,
+        held: HeldNodes,
+        events: EventSender,
+        queue: WorkQueue,
+        own_pods: str,
     ) -> None:
+        """`own_pods` is how the namespace and name of the controller's pods begin."""
+        self._own_pods = own_pods
         self._api, self._watch, self._held = api, watch, held
         self._events, self._queue = events, queue
         self._not_before: dict[str, float] = {}
@@ -75,12 +83,15 @@ class Preemptor:
         now = datetime.now(UTC)
         try:
             with deadlines.until(time.monotonic() + _CHOICE_SECONDS):
-                chosen = preemption.choose(pod, self._watch.current(rules), budgets, now)
+                chosen = preemption.choose(
+                    pod, self._watch.current(rules), budgets, now, self._is_own
+                )
         except deadlines.OutOfTime as error:
             raise preemption.NotPossible("There are too many ways to place it.") from error
         if chosen is None:
             return
-        for victim in chosen.victims:  # All or none: a part of them would go for nothing.
+        self._held.try_to_let_in(pod)  # All or nothing: no pod must go in vain.
+        for victim in chosen.victims:
             evict(self._api, victim, dry_run=True)
         grace = max(each.spec.termination_grace_period_seconds for each in chosen.victims)
         until = now + timedelta(seconds=min(grace + _HANDOVER_SECONDS, _MAX_HOLD_SECONDS))
@@ -88,6 +99,9 @@ class Preemptor:
         if self._held.hold(chosen.node, holds.Hold(pod.uid, victims, until)):
             names = [each.key for each in chosen.victims]
             log.info("Preempting", pod=pod.key, node=chosen.node, victims=names)
+
+    def _is_own(self, pod: Pod) -> bool:
+        return pod.key.startswith(self._own_pods)
 
 
 def _place_in_line(pod: Pod) -> tuple[int, str]:

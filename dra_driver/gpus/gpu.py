@@ -1,7 +1,7 @@
 """What NVML and sysfs say about each GPU."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -62,7 +62,7 @@ class _Listing:
     lost: set[int]
 
 
-def read_gpus(driver: Driver, before: Iterable[Gpu]) -> tuple[list[Gpu], dict[int, str | None]]:
+def read_gpus(driver: Driver, before: Collection[Gpu]) -> tuple[list[Gpu], dict[int, str | None]]:
     """By minor number. A lost GPU stays as it was before, so that it can be tainted."""
     listing = nvml.call(driver, "list the GPUs", _Listing, "gpus")
     gpus = [
@@ -71,7 +71,9 @@ def read_gpus(driver: Driver, before: Iterable[Gpu]) -> tuple[list[Gpu], dict[in
         else gpu
         for gpu in listing.gpus
     ]
-    gpus += [gpu for gpu in before if gpu.index in listing.lost]
+    # A lost GPU is known only by its index, and indexes shift when another is removed.
+    if all(gpu.index < len(listing.errors) for gpu in before):
+        gpus += [gpu for gpu in before if gpu.index in listing.lost]
     for gpu in gpus:
         listing.errors.pop(gpu.index, None)
     return sorted(gpus, key=lambda gpu: (gpu.minor, gpu.name)), listing.errors

@@ -88,9 +88,14 @@ def layout_for(
 
 
 def unused_memory_warning(gpu: Gpu, profile: Profile, config: NodeConfig) -> str | None:
-    """If the GPU has room for more slices of the profile's sizes than it may be cut into."""
+    """If the GPU is cut into fewer devices than it has room for, or than the profile asks."""
     if profile.needs_counters:
         cuts = _cuts(gpu, profile, config, profile.keep_together or 1)
+        if not profile.sizes and len(cuts) < (profile.keep_together or 0):
+            return (
+                f"a request can have at most {len(cuts)} slices of {gpu.name}, so a larger limit "
+                "stays Pending there. Lower keepTogether, unless other GPUs have more room."
+            )
         if (count := sum(cut.count for cut in cuts)) <= MAX_SLICES:
             return None
         most = max(cut.count for cut in within_device_limit(cuts))

@@ -1,5 +1,6 @@
 """The cluster at one moment, and what a pod still needs of it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from dra_driver.scheduling.resources import (
 from dra_driver.scheduling.room import amount
 
 IMPLICIT_RESOURCE = "deviceclass.resource.kubernetes.io/"
+_FIRST_TO_IGNORE_ZERO = [1, 35]
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Cluster:
 
     def classes_by_resource(self, node: Node | None = None) -> dict[str, str]:
         """The extended resources that DRA serves. A device plugin's take precedence on its node."""
-        taken = node.status.allocatable if node else {}
+        taken = _of_device_plugins(node) if node else ()
         return {name: each for name, each in self._classes_by_resource.items() if name not in taken}
 
     def wanted_by(self, pod: Pod, node: Node | None = None) -> list[DeviceClaim]:
@@ -97,3 +99,10 @@ class Cluster:
             if held := claim.held:
                 by_node[held[0].pool].append(claim)
         return by_node
+
+
+def _of_device_plugins(node: Node) -> Collection[str]:
+    """A removed one leaves a 0. The scheduler is at least as new as the kubelet."""
+    version = list(map(int, re.findall(r"\d+", node.status.node_info.kubelet_version)))
+    ignored = "0" if version >= _FIRST_TO_IGNORE_ZERO else None
+    return [name for name, text in node.status.allocatable.items() if text != ignored]

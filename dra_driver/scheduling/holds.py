@@ -10,7 +10,7 @@ from datetime import datetime
 
 import msgspec
 
-from dra_driver.scheduling.objects import Fields, Node, Pod
+from dra_driver.scheduling.objects import Fields, Node, Pod, Taint, untolerated
 
 KEY = "dra-driver/preemption"
 """Of the taint, whose value is the pod's UID, and of the annotation."""
@@ -35,6 +35,10 @@ def read(node: Node) -> Hold | None:
         return None
     is_confirmed = any((each.key, each.value) == (KEY, hold.pod) for each in node.spec.taints)
     return hold if is_confirmed and hold.until.tzinfo else None
+
+
+def gets_past(pod: Pod) -> bool:
+    return not untolerated([Taint(KEY, "NoSchedule", "any pod")], pod.spec.tolerations)
 
 
 def has_had_turn(pod: Pod) -> bool:

@@ -79,4 +79,4 @@ def _amounts(resources: Mapping[str, str]) -> Counter[str]:
 
 @lru_cache(maxsize=4096)
 def _thousandths(text: str) -> int:
-    return int(quantity.exact(text) * 1000)
+    return int(quantity.stored(text) * 1000)

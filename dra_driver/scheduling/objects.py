@@ -122,8 +122,13 @@ class NodeSpec(Fields):
     taints: list[Taint] = []
 
 
+class NodeInfo(Fields):
+    kubelet_version: str = ""
+
+
 class NodeStatus(Fields):
     allocatable: dict[str, str] = {}
+    node_info: NodeInfo = msgspec.field(default_factory=NodeInfo)
 
 
 class Node(Object):

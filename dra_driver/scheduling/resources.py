@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from dra_driver.plan.allocation import DRIVER_NAME
+from dra_driver.plan.allocation import DRIVER_NAME, Opaque
 from dra_driver.scheduling.objects import Condition, Fields, NodeSelector, Object, Taint, Toleration
 
 Item = TypeVar("Item")
@@ -162,9 +162,14 @@ class Constraint(Fields):
         return self.match_attribute or self.distinct_attribute or ""
 
 
+class Config(Fields):
+    opaque: Opaque | None = None
+
+
 class DeviceClaim(Fields):
     requests: ListOrNull[Request] = []
     constraints: list[Constraint] = []
+    config: list[Config] = []
 
     def __post_init__(self) -> None:
         self.requests = self.requests or []

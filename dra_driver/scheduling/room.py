@@ -11,7 +11,10 @@ from dra_driver.scheduling.resources import Capacity, Device, Result, unqualifie
 
 Amounts = Mapping[str, int]
 
-amount = lru_cache(maxsize=4096)(quantity.parse)
+
+@lru_cache(maxsize=4096)
+def amount(text: str) -> int:
+    return int(quantity.stored(text))
 
 
 class Room:

@@ -50,8 +50,6 @@ def _cause_for(claim: ResourceClaim, pod: Pod, cluster: Cluster) -> str | None:
         and each.ready
         and each.ready.status == "False"
     )
-    if pod.status.phase != "Pending":  # It has run on that GPU, and may again after a reset.
-        reasons.discard("GPUUnhealthy")
     if not reasons or not claim.held:
         return None
     if (pool := cluster.pools.get(node)) is None:

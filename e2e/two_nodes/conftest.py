@@ -9,7 +9,17 @@ from e2e.harness.waiting import eventually
 from hack import isolate
 from hack.localcluster import Options
 
-OPTIONS = Options(gpu_model="a100,h100", gpus=2, config=Path(__file__).with_name("config.yaml"))
+# The controller also runs through the drain, the upgrade and the reboot, where it must do no harm.
+CONTROLLER = "enabled=true", "preemption=true", "healAfterSeconds=1"
+OPTIONS = Options(
+    gpu_model="a100,h100",
+    gpus=2,
+    config=Path(__file__).with_name("config.yaml"),
+    helm_values=(
+        *(f"controller.{each}" for each in CONTROLLER),
+        r"controller.nodeSelector.kubernetes\.io/hostname=node1",
+    ),
+)
 # By the value of the label `gpus`. NVML's index 0 is gpu-1.
 IS_PUBLISHED = {
     None: lambda names: names == {"gpu-0", "gpu-1"},

@@ -26,9 +26,6 @@ PRIORITIES = {"urgent": "PreemptLowerPriority", "polite": "Never"}
 @pytest.fixture(scope="module", autouse=True)
 def controller(cluster):
     """Returns a function that gives its process."""
-    values = "enabled=true", "preemption=true", "healAfterSeconds=1"
-    on_first_node = r"controller.nodeSelector.kubernetes\.io/hostname=node1"
-    cluster.helm_upgrade(*(f"controller.{each}" for each in values), on_first_node)
     for name, policy in PRIORITIES.items():
         options = "--value=1000", f"--preemption-policy={policy}"
         cluster.kubectl("create", "priorityclass", name, *options)
@@ -43,8 +40,6 @@ def controller(cluster):
 
     yield process
     cluster.kubectl("delete", "priorityclass", *PRIORITIES)
-    cluster.helm_upgrade()
-    eventually(lambda: not pods(), "the controller to stop")
 
 
 def with_template(name, template, *, stops_slowly=False, **fields):

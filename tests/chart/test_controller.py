@@ -23,6 +23,13 @@ def test_it_is_off_by_default_and_preempts_only_when_asked():
     assert "--preemption" in arguments(*ON, "--set=controller.preemption=true")
 
 
+def test_it_and_the_plugin_can_start_on_a_held_node():
+    objects = render(*ON, "--set=controller.preemption=true")
+    for kind in ("Deployment", "DaemonSet"):
+        tolerations = only(kind, objects)["spec"]["template"]["spec"]["tolerations"]
+        assert {"key": HOLD["key"], "operator": "Exists"} in tolerations
+
+
 def test_it_may_change_nothing_but_its_own_taint_and_toleration(api):
     objects = [each for each in render(*ON) if each["metadata"]["name"].endswith("-controller")]
     kubectl(api, "create", "--validate=strict", objects=objects)

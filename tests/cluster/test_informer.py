@@ -54,7 +54,7 @@ def server(tmp_path):
         server.api = Api(str(tmp_path / "kubeconfig"), Throttle(0, 0))
         server.informer = informer.Informer(server.api, "/things", "", lambda each: each["value"])
         yield server
-        server.api.request = server.api.stream = lambda *_, **__: threading.Event().wait()
+        server.api._response = lambda *_, **__: threading.Event().wait()
         finished.set()
         http.shutdown()
 

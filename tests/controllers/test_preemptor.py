@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dra_driver.cluster.api import Api
+from dra_driver.cluster.api import Api, ApiRefusal
 from dra_driver.cluster.events import EventSender
 from dra_driver.cluster.eviction import EvictionRefused, evict
 from dra_driver.cluster.watch import ClusterWatch
@@ -99,7 +99,7 @@ class FullNode:
         self.client.writes_left = writes
         self.watch, events = ClusterWatch(self.client), EventSender(self.client, "test")
         held = held_nodes.HeldNodes(self.client, self.watch, events)
-        choose = preemptor.Preemptor(self.client, self.watch, held, events, NO_QUEUE)
+        choose = preemptor.Preemptor(self.client, self.watch, held, events, NO_QUEUE, "own/")
         try:
             for turn in (choose.reconcile, lambda: held.reconcile(self.node)):
                 for informer in self.watch.informers:
@@ -190,6 +190,20 @@ def test_a_hold_that_is_old_or_lacks_its_taint_evicts_nobody(full_node, monkeypa
     else:
         full.edit_hold(until="2001-01-01T00:00:00Z")
     full.lead()
+    assert (full.is_held(), full.evicted()) == (False, [])
+
+
+def test_nobody_goes_for_a_pod_that_may_not_tolerate_the_hold(full_node):
+    full = full_node()
+    request = full.client.request
+
+    def refusing(method, url, *rest, **more):
+        if (method, url) == ("PATCH", full.urgent):
+            raise ApiRefusal(403, "No.")
+        return request(method, url, *rest, **more)
+
+    full.client.request = refusing
+    assert full.lead() == ["PreemptionNotPossible"]
     assert (full.is_held(), full.evicted()) == (False, [])
 
 

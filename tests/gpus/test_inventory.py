@@ -1,4 +1,4 @@
-"""Callers that arrive during a slow scan."""
+"""Scans of the GPUs."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +24,9 @@ class CountingLock:
 
 
 @pytest.mark.parametrize("hangs", [False, True])
-def test_they_share_a_new_scan_unless_the_driver_hung(tmp_path, monkeypatch, hangs):
+def test_callers_that_arrive_during_a_scan_share_a_new_one_unless_the_driver_hung(
+    tmp_path, monkeypatch, hangs
+):
     simulated = build_driver_root(tmp_path, gpus=2)
     gpus = inventory.Inventory(DriverRoot(Host.detect(), tmp_path))
     gpus._scanning = lock = CountingLock()
@@ -50,3 +52,13 @@ def test_they_share_a_new_scan_unless_the_driver_hung(tmp_path, monkeypatch, han
         assert (answers, len(scans)) == ([inventory.Failure("NVML hung.")] * 3, 1)
     else:
         assert ([len(each.gpus) for each in answers], len(scans)) == ([1, 1, 1], 2)
+
+
+def test_a_removed_gpu_is_not_taken_for_one_that_is_lost(tmp_path):
+    simulated = build_driver_root(tmp_path, gpus=2)
+    gpus = inventory.Inventory(DriverRoot(Host.detect(), tmp_path))
+    assert len(gpus.rescan().gpus) == 2
+    with simulated.edit() as state:
+        state.gpus[0].removed, state.gpus[1].lost = True, True
+
+    assert f"gpu-{state.gpus[0].minor}" not in gpus.rescan().gpus

@@ -67,14 +67,16 @@ def test_a_profile_that_does_not_fit_says_why(profile, memory, reason):
 
 
 def test_slices_too_small_to_fill_a_gpu_come_with_a_warning():
-    def warning(size):
-        config = decode_node_config(node_config({"size": size}, serverAllowance=0))
+    def warning(size, **fields):
+        config = decode_node_config(node_config({"size": size, **fields}, serverAllowance=0))
         gpu = replace(A100, memory_bytes=40 << 30, reserved_bytes=0)
         return unused_memory_warning(gpu, config.profiles[0], config)
 
     assert "128 slices of 256Mi" in warning("256Mi")
     assert "8192Mi of it are not offered" in warning("256Mi")
     assert warning("320Mi") is None
+    assert "at most 5 slices" in warning("8Gi", name="a", keepTogether=6)
+    assert warning("8Gi", name="a", keepTogether=5) is None
 
 
 def test_a_gpu_that_does_not_report_its_memory_can_be_time_sliced():

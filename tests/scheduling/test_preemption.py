@@ -17,9 +17,10 @@ from tests.harness.clusters import NOW, ON_ONE_GPU, World, device
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-def victims(world, rules=()):
+def victims(world, rules=(), spared=()):
     cluster = world.cluster(rules)
-    chosen = preemption.choose(cluster.pod_with("urgent"), cluster, world.budgets, NOW)
+    urgent = cluster.pod_with("urgent")
+    chosen = preemption.choose(urgent, cluster, world.budgets, NOW, lambda p: p.uid in spared)
     return chosen and {each.uid for each in chosen.victims}
 
 
@@ -48,6 +49,51 @@ def test_limits_count_like_a_claim_unless_a_device_plugin_serves_them(world):
     assert victims(world) == {"young"}
     world.nodes["a"]["status"]["allocatable"]["nvidia.com/slice"] = "0"
     assert victims(world) == {"middle"}
+    world.nodes["a"]["status"]["nodeInfo"] = {"kubeletVersion": "v1.35.0"}
+    assert victims(world) == {"young"}
+
+
+def test_among_equals_a_finished_pod_goes_first_and_one_that_could_come_back_last(world):
+    world.pending()
+    world.pods["young"]["spec"]["tolerations"] = [{"operator": "Exists"}]
+    assert victims(world) == {"old"}
+    status = {"phase": "Succeeded", "extendedResourceClaimStatus": {"resourceClaimName": "middle"}}
+    world.pods["middle"]["status"] |= status
+    assert victims(world) == {"middle"}
+
+
+def test_the_controller_spares_itself(world):
+    world.pending()
+    assert victims(world, spared=["young"]) == {"old"}
+
+
+def test_a_neighbours_absurd_quantity_stops_nothing(world):
+    world.pods["old"]["spec"]["containers"][0]["resources"]["requests"]["a.io/b"] = "1e102"
+    world.pending()
+    assert victims(world) == {"young"}
+
+
+def test_nobody_goes_for_a_config_that_the_node_would_refuse(world):
+    world.pending()
+    config = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"}
+    opaque = {"driver": "gpu.nvidia.com", "parameters": config}
+    world.claims["urgent"]["spec"]["devices"]["config"] = [{"opaque": opaque}]
+    assert victims(world) == {"young"}
+    config["sharng"] = {}
+    with pytest.raises(NotPossible, match="config"):
+        victims(world)
+
+
+def test_a_pooled_request_is_given_room_on_one_gpu():
+    world = World()
+    world.node("a", gpus=2)
+    for age, slot in enumerate([(0, 0), (1, 0), (0, 1), (1, 1)]):
+        world.running(str(age), "a", slot, age=age)
+    world.pending(count=2)
+    assert victims(world) == {"0", "1"}
+    for each in world.slices["a"]["spec"]["devices"]:
+        each["attributes"]["sharing"] = {"string": "Pooled"}
+    assert victims(world) == {"0", "2"}
 
 
 def test_nobody_goes_if_the_pod_would_still_not_fit(world):

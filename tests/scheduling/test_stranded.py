@@ -47,14 +47,14 @@ def test_a_node_without_slices_may_only_be_loading_its_driver(world):
     assert verdict(world, "DeviceMissing")
 
 
-def test_a_failed_gpu_strands_only_pods_that_never_started(world):
+def test_a_failed_gpu_strands_also_a_pod_that_has_run_on_it(world):
     taint = {"key": f"{DRIVER}/cordoned", "effect": "NoSchedule"}
     world.slices["a"]["spec"]["devices"][0]["taints"] = [taint]
     assert not verdict(world, "GPUUnhealthy")
     taint["key"] = f"{DRIVER}/gpu-lost"
     assert "has failed" in verdict(world, "GPUUnhealthy").cause
     world.pods["late"]["status"]["phase"] = "Running"
-    assert not verdict(world, "GPUUnhealthy")
+    assert verdict(world, "GPUUnhealthy")
 
 
 def test_an_eviction_helps_only_with_an_owner_and_a_claim_of_the_pods_own(world):

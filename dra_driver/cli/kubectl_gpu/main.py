@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from dra_driver.cli.kubectl_gpu.login import log_in
+from dra_driver.cluster.api import allow_deep_json
 from dra_driver.errors import PluginError, printable
 
 _COULD_NOT_RUN, _INTERRUPTED = 2, 130
@@ -78,6 +79,7 @@ def _add_common_flags(command: argparse.ArgumentParser) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
+    allow_deep_json()
     try:
         api, namespace = log_in(arguments.kubeconfig, arguments.context)
         command = importlib.import_module(f"{__package__}.{arguments.command}.command")

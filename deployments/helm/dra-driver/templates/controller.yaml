@@ -21,11 +21,13 @@ spec:
       labels: {{- toYaml $labels | nindent 8 }}
     spec:
       serviceAccountName: {{ $name }}
-      {{- range $field, $value := merge (pick $controller "priorityClassName" "nodeSelector" "tolerations" "affinity") (pick .Values "imagePullSecrets") }}
+      {{- range $field, $value := merge (pick $controller "priorityClassName" "nodeSelector" "affinity") (pick .Values "imagePullSecrets") }}
       {{- with $value }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}
       {{- end }}
+      # Or a node that it holds could keep it from coming back to open that node.
+      tolerations: {{- append ($controller.tolerations | default list) (dict "key" "dra-driver/preemption" "operator" "Exists") | toYaml | nindent 8 }}
       containers:
         - name: controller
           image: {{ include "dra-driver.image" . | quote }}

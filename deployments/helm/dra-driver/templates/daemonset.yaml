@@ -6,6 +6,11 @@
 {{- range $container.env }}
 {{- $_ := unset $settings .name }}
 {{- end }}
+{{- /* A node that is held for a preemption needs its plugin, to release the victims' claims. */}}
+{{- $tolerations := $plugin.tolerations | default list }}
+{{- if and (kindIs "map" .Values.controller) .Values.controller.preemption }}
+{{- $tolerations = append $tolerations (dict "key" "dra-driver/preemption" "operator" "Exists") }}
+{{- end }}
 {{- $annotations := $plugin.podAnnotations | default dict | deepCopy }}
 {{- /*
 The config is part of the pod. So a change replaces the pods, and an old pod never reads the new
@@ -46,7 +51,7 @@ spec:
         "securityContext" $plugin.podSecurityContext
         "imagePullSecrets" .Values.imagePullSecrets
         "nodeSelector" $plugin.nodeSelector
-        "tolerations" $plugin.tolerations
+        "tolerations" $tolerations
         "affinity" $plugin.affinity }}
       {{- with $value }}
       {{- dict $field . | toYaml | nindent 6 }}

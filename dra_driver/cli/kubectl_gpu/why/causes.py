@@ -3,10 +3,10 @@
 from enum import auto
 from typing import NamedTuple
 
-from dra_driver.reasons import Reason
+from dra_driver.reasons import Word
 
 
-class Why(Reason):
+class Why(Word):
     """docs/troubleshooting.md describes each."""
 
     Running = auto()
