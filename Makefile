@@ -17,11 +17,21 @@ kind-demo: setup ## Run the examples on a kind cluster with two GPU workers
 kind-test: setup ## Run the end-to-end tests for kind
 	$(BIN)/python -m hack.with_kind $(BIN)/pytest e2e/kind
 
-# Side by side, as the end-to-end tests mostly wait. Each prints when it has finished.
+# Each suite in two halves, side by side, as the tests mostly wait. Each prints when it has finished.
+UNIT_HALF := tests/claims tests/controllers tests/mps
+E2E_HALF := $(patsubst %,e2e/simulated/test_%.py,budgets guides sharing upgrade workloads)
+HALVES := e2e-half e2e-rest unit-half unit-rest
+.PHONY: $(HALVES)
+unit-half: UNIT = $(UNIT_HALF)
+unit-rest: UNIT = tests $(UNIT_HALF:%=--ignore=%)
+e2e-half: E2E = $(E2E_HALF)
+e2e-half: export DRA_CLUSTER := $(or $(DRA_CLUSTER),default)-half
+e2e-rest: E2E = e2e $(E2E_HALF:%=--ignore=%)
+
 test: setup ## Run every check and test
 	@$(MAKE) --no-print-directory --jobs=2 --output-sync lint downloads
 	@echo "Running the unit, integration and end-to-end tests. This takes about a quarter of an hour."
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going --assume-old=downloads unit e2e
+	@$(MAKE) --no-print-directory --jobs=4 --output-sync --keep-going --assume-old=downloads $(HALVES)
 
 bench: downloads ## Run the benchmarks (root; ARGS=--help for options)
 	@$(BIN)/python -m hack.bench $(ARGS)
@@ -33,17 +43,19 @@ lint: setup ## Check style, types, layers and generated code
 	$(BIN)/lint-imports
 	$(BIN)/python -m hack.generate --check
 
+unit-half unit-rest \
 unit: downloads ## Run the unit and integration tests
 ifdef ROOT
-	$(BIN)/pytest tests
+	$(BIN)/pytest $(or $(UNIT),tests)
 else
-	$(BIN)/pytest tests -m "not root"
+	$(BIN)/pytest $(or $(UNIT),tests) -m "not root"
 	@echo "Left out, because they need root: the tests marked 'root' (mounts, cgroups, MPS daemons)."
 endif
 
+e2e-half e2e-rest \
 e2e: downloads ## Run the end-to-end tests on a local cluster (root)
 ifdef ROOT
-	$(BIN)/pytest e2e
+	$(BIN)/pytest $(or $(E2E),e2e)
 else
 	@echo "Left out, because they need root: the end-to-end tests."
 endif

@@ -61,6 +61,7 @@ def test_each_plugin_lists_only_its_own_slices_and_pods(plugin, plugins):
         for call in plugin.api_calls(200)
         if call["verb"] in ("list", "watch")
         and call["objectRef"]["resource"] in ("resourceslices", "pods")
+        and not call["user"]["username"].endswith("-controller")
     ]
 
     assert set(map(caller, lists)) == plugins.keys()

@@ -24,9 +24,7 @@ class CountingLock:
 
 
 @pytest.mark.parametrize("hangs", [False, True])
-def test_callers_that_arrive_during_a_scan_share_a_new_one_unless_the_driver_hung(
-    tmp_path, monkeypatch, hangs
-):
+def test_late_callers_share_a_new_scan_unless_the_driver_hung(tmp_path, monkeypatch, hangs):
     simulated = build_driver_root(tmp_path, gpus=2)
     gpus = inventory.Inventory(DriverRoot(Host.detect(), tmp_path))
     gpus._scanning = lock = CountingLock()
