@@ -1,5 +1,6 @@
 """What the commands print: tables for people, JSON for scripts."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
@@ -21,13 +22,20 @@ Shown = TypeVar("Shown", bound=Report)
 
 def show(report: Shown, output: str, as_text: Callable[[Shown], Iterable[str]]) -> None:
     if output == "json":
-        _write([msgspec.json.format(msgspec.json.encode(report)).decode()])
+        _write(map(_escaped, msgspec.json.format(msgspec.json.encode(report)).decode().split("\n")))
     else:
         say(*as_text(report))
 
 
 def say(*lines: str) -> None:
     _write(printable(line).rstrip() for line in lines)
+
+
+def _escaped(line: str) -> str:
+    """JSON allows characters that drive a terminal, such as U+009B and U+202E."""
+    if line.isprintable():
+        return line
+    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in line)
 
 
 def _write(lines: Iterable[str]) -> None:

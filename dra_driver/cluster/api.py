@@ -7,7 +7,7 @@ they are large, and drop the fields that they do not know.
 import contextlib
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 from urllib.parse import quote, urlencode
@@ -93,11 +93,16 @@ def _log_in(kubeconfig: str | None) -> "Configuration":
 
 
 class Api:
-    def __init__(self, login: "Configuration | str | None", throttle: Throttle) -> None:
+    def __init__(
+        self,
+        login: "Configuration | str | None",
+        throttle: Throttle,
+        headers: Sequence[tuple[str, str]] = (),
+    ) -> None:
         """`login` may be the path of a kubeconfig, or None for the pod's service account."""
         from kubernetes.client.rest import RESTClientObject
 
-        self._throttle = throttle
+        self._throttle, self._headers = throttle, headers
         self._login = _log_in(login) if isinstance(login, str | None) else login
         self._login.connection_pool_maxsize = _CONNECTIONS
         self._pool: urllib3.PoolManager = RESTClientObject(self._login).pool_manager
@@ -158,7 +163,8 @@ class Api:
     ) -> Iterator[urllib3.BaseHTTPResponse]:
         self._throttle.wait()
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Content-Type": content_type, "User-Agent": "dra-driver"}
+        headers = urllib3.HTTPHeaderDict({"Content-Type": content_type, "User-Agent": "dra-driver"})
+        headers.extend(self._headers)
         if query and "limit" in query:  # Lists shrink to a twentieth, which a laptop's line needs.
             headers["Accept-Encoding"] = "gzip"
         if token := self._login.auth_settings().get("BearerToken"):

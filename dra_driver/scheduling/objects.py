@@ -220,6 +220,7 @@ class PodSpec(Fields):
     tolerations: list[Toleration] = []
     topology_spread_constraints: list[SpreadConstraint] = []
     volumes: list[Volume] = []
+    restart_policy: str = "Always"
     scheduler_name: str = "default-scheduler"
     scheduling_gates: list[dict[str, str]] = []
     priority: int = 0
@@ -232,14 +233,21 @@ class Waiting(Fields):
     message: str = ""
 
 
+class Terminated(Fields):
+    exit_code: int = 0
+    reason: str = ""
+
+
 class ContainerState(Fields):
     running: dict[str, Any] | None = None
     waiting: Waiting | None = None
+    terminated: Terminated | None = None
 
 
 class ContainerStatus(Fields):
     state: ContainerState = msgspec.field(default_factory=ContainerState)
     name: str = ""
+    restart_count: int = 0
 
 
 class RequestMapping(Fields):

@@ -34,9 +34,9 @@ def test_withdrawn_gpus_are_named(cluster, namespace, driver, plugin):
         )
 
         why(namespace, "cordoned", "GPUCordoned", "gpu-0 of node1", "fan", "not published")
-        why(namespace, "lost", "SelectorMatchesNothing", "gpu-1 of node1 (reported unhealthy)")
+        why(namespace, "lost", "Unknown", "gpu-1 of node1 (reported unhealthy)")
         cluster.kubectl("annotate", "node", "node1", f"{cordon}-")
-        why(namespace, "all", "GPUUnhealthy", "gpu-1 has fallen off the bus", "like the others")
+        why(namespace, "all", "GPUUnhealthy", "gpu-1 has fallen off the bus", "is like gpu-0")
         namespace.clear()
     finally:
         cluster.kubectl("annotate", "node", "node1", f"{cordon}-")

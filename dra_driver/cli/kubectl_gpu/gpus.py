@@ -19,6 +19,12 @@ from dra_driver.scheduling.pools import Pool
 from dra_driver.scheduling.resources import Device, DeviceStatus, ResourceClaim, Result
 from dra_driver.scheduling.room import amount
 
+UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+FAULT_TAINTS = {f"{DRIVER_NAME}/{kind}" for kind in ("xid", "ecc", "needs-reset", "gpu-lost")}
+
+_NOTE = re.compile(
+    r"(gpu-[\w-]+)(?: \(index (\d{1,4})(?:, offered ([^)]+))?\))?(?:: (.*))?", re.DOTALL
+)
 _GPU_NAME = re.compile(r"gpu-\d+(-mig-[\w-]+)?")
 
 
@@ -28,16 +34,20 @@ class Note(NamedTuple):
     name: str = ""
     gpu_index: int | None = None
     reason: str = ""
+    offered: tuple[str, ...] = ()
+    """The kinds of its devices, of which nothing else tells once it is withdrawn."""
 
     @classmethod
     def parse(cls, text: str) -> "Note":
-        found = re.fullmatch(r"(gpu-[\w-]+)(?: \(index (\d{1,4})\))?(?:: (.*))?", text, re.DOTALL)
+        found = _NOTE.fullmatch(text)
         if not (found and _GPU_NAME.fullmatch(found[1])):
             return cls(reason=text)
-        return cls(found[1], int(found[2]) if found[2] else None, found[3] or "")
+        index, offered = int(found[2]) if found[2] else None, (found[3] or "").split()
+        return cls(found[1], index, found[4] or "", tuple(offered))
 
     def __str__(self) -> str:
-        index = "" if self.gpu_index is None else f" (index {self.gpu_index})"
+        offered = f", offered {' '.join(self.offered)}" if self.offered else ""
+        index = "" if self.gpu_index is None else f" (index {self.gpu_index}{offered})"
         return ": ".join(filter(None, [self.name and self.name + index, self.reason]))
 
 
@@ -88,12 +98,23 @@ class Gpu:
         return untolerated(list({each.key: each for each in found}.values()), [])
 
     @property
+    def kinds(self) -> list[str]:
+        """Of its devices, or of those that it had when it was cordoned."""
+        noted = (each for note in self.cordons.values() for each in note.offered)
+        return list(dict.fromkeys(map(kind, self.devices) if self.devices else noted))
+
+    @property
     def is_unidentified(self) -> bool:
         """Whether nothing tells which physical GPU it is, or is on."""
         return not (self.physical_uuid or self.cordons)
 
     def is_or_is_on(self, uuid: str) -> bool:
         return uuid in (self.uuid, self.physical_uuid)
+
+
+def kind(device: Device) -> str:
+    """What the chart's classes go by, such as `gpu` or `mig/1g.5gb`."""
+    return f"{device.text('type')}/{device.text('profile')}".rstrip("/")
 
 
 def holdings_by_node(claims: Iterable[ResourceClaim]) -> dict[str, list[Holding]]:
@@ -132,7 +153,8 @@ def of_node(
             _describe_withdrawn(gpu, holding)
     gpus = list(by_name.values())
     for uuid, text in cordons.read(annotations).items():
-        _add_cordon(gpus, uuid, Note.parse(text))
+        if UUID.fullmatch(uuid) or (uuid and any(gpu.is_or_is_on(uuid) for gpu in gpus)):
+            _add_cordon(gpus, uuid, Note.parse(text))
     return sorted(gpus, key=lambda gpu: [part.zfill(8) for part in gpu.name.split("-")])
 
 

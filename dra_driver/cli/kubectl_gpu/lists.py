@@ -1,9 +1,11 @@
 """What the API server knows of GPUs, in one paged list for each kind of object."""
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import TypeVar
+
+import msgspec
 
 from dra_driver.cluster.api import CORE, RESOURCE, Api, ApiRefusal, path
 from dra_driver.errors import PluginError, quoted
@@ -15,13 +17,26 @@ Found = TypeVar("Found")
 
 
 class _Subject(Fields):
-    name: str
+    name: str = ""
 
 
-class FaultEvent(Fields):
-    involved_object: _Subject
+class _Series(Fields):
+    last_observed_time: datetime | None = None
+
+
+class Event(Fields):
+    reason: str = ""
     message: str = ""
+    type: str = "Warning"
+    involved_object: _Subject = msgspec.field(default_factory=_Subject)
     last_timestamp: datetime | None = None
+    event_time: datetime | None = None
+    series: _Series = msgspec.field(default_factory=_Series)
+
+    @property
+    def time(self) -> datetime:
+        last = self.series.last_observed_time or self.last_timestamp or self.event_time
+        return last or datetime.min.replace(tzinfo=UTC)
 
 
 def node(api: Api, name: str) -> Node:
@@ -57,11 +72,12 @@ def taint_rules(api: Api) -> list[DeviceTaintRule]:
     return []
 
 
-def fault_events(api: Api, node: str | None) -> list[FaultEvent]:
-    """Oldest first. The plugin repeats one for as long as the fault lasts."""
-    fields = {"reason": "GPUUnhealthy", "involvedObject.kind": "Node", "involvedObject.name": node}
-    found = api.items(path(CORE, "namespaces", "default", "events"), FaultEvent, _selecting(fields))
-    return sorted(found, key=lambda event: str(event.last_timestamp))
+def node_events(api: Api, node: str | None, reason: str | None = None) -> list[Event]:
+    """The plugin's, oldest first. It repeats that of a fault for as long as the fault lasts."""
+    about = {"involvedObject.kind": "Node", "involvedObject.name": node}
+    query = _selecting({"source": DRIVER_NAME, "reason": reason, **about})
+    found = api.items(path(CORE, "namespaces", "default", "events"), Event, query)
+    return sorted(found, key=lambda event: event.time)
 
 
 def if_allowed(read: Callable[[], Found]) -> Found | None:

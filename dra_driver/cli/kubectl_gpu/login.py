@@ -2,6 +2,10 @@
 
 import os
 from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+import urllib3
 
 from dra_driver.cluster.api import Api
 from dra_driver.concurrency.waiting import Throttle
@@ -9,6 +13,26 @@ from dra_driver.errors import PluginError, quoted
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _FIX = 'Check that "kubectl version" works with the same --kubeconfig and --context.'
+
+
+class _Impersonation(msgspec.Struct, rename="kebab"):
+    """The fields of a kubeconfig's user that the library ignores."""
+
+    as_user: str | None = msgspec.field(default=None, name="as")
+    as_uid: str | None = None
+    as_groups: list[str] | None = None
+    as_user_extra: dict[str, list[str]] | None = None
+
+    def headers(self) -> list[tuple[str, str]]:
+        fields = [("User", self.as_user or ""), ("Uid", self.as_uid or "")]
+        fields += [("Group", group) for group in self.as_groups or []]
+        for key, values in (self.as_user_extra or {}).items():
+            fields += [(f"Extra-{quote(key, safe='')}", value) for value in values]
+        for _, value in fields:
+            if not value.isprintable():
+                raise PluginError(f"The kubeconfig cannot act as {quoted(value)}.", _FIX)
+        # Python sends a header as Latin-1, and the API server reads UTF-8.
+        return [(f"Impersonate-{k}", v.encode().decode("latin-1")) for k, v in fields if v]
 
 
 def log_in(kubeconfig: str | None, context: str | None) -> tuple[Api, str]:
@@ -46,7 +70,14 @@ def _from_files(files: list[str], context: str | None) -> tuple[Api, str]:
     loader.load_and_set(login)
     chosen = loader.current_context["context"]
     user = merged.config["users"].get_with_name(chosen.get("user"), safe=True)
+    fields = (user and user.safe_get("user")) or {}
     # The library only logs that, and would go on as nobody.
-    if user and "exec" in (user.safe_get("user") or {}) and not (login.api_key or login.cert_file):
+    if "exec" in fields and not (login.api_key or login.cert_file):
         raise PluginError(f"The credential plugin of the user {quoted(user['name'])} failed.", _FIX)
-    return Api(login, Throttle(0, 0)), chosen.get("namespace") or "default"
+    urllib3.disable_warnings()  # Or insecure-skip-tls-verify prints one for each request.
+    try:
+        api = Api(login, Throttle(0, 0), msgspec.convert(fields, _Impersonation).headers())
+    except ImportError as error:  # Only SOCKS needs a package that is not installed.
+        fix = "Name an HTTP proxy in the kubeconfig's proxy-url or in HTTPS_PROXY."
+        raise PluginError("A SOCKS proxy is not supported.", fix) from error
+    return api, chosen.get("namespace") or "default"

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -49,18 +50,28 @@ def parser() -> argparse.ArgumentParser:
         if name == "why":
             command.add_argument("pod", metavar="POD", help="a name, deployment/NAME or job/NAME")
         elif name == "top":
-            command.add_argument("node", metavar="NODE", nargs="?", help="default: all nodes")
+            command.add_argument("node", metavar="NODE", nargs="?", type=_node, help="default: all")
+            command.add_argument(
+                "-A", "--all-namespaces", action="store_true", help="also list every claim"
+            )
         else:
             _add_gpu_arguments(command, name)
     return top
 
 
+def _node(argument: str) -> str:
+    return re.sub(r"^(nodes?|no)/(?=.)", "", argument)
+
+
 def _add_gpu_arguments(command: argparse.ArgumentParser, name: str) -> None:
-    command.add_argument("node", metavar="NODE", help="the node's name")
+    command.add_argument("node", metavar="NODE", type=_node, help="the node's name")
     command.add_argument("gpu", metavar="GPU", help="a name such as gpu-3, an index or a UUID")
     timeout = "5m" if name == "drain" else "30s"
     command.add_argument("--timeout", default=timeout, help=f"how long to wait; default {timeout}")
-    command.add_argument("--dry-run", action="store_true", help="only say what would happen")
+    # Spelt out, as an optional value would swallow the NODE that follows a bare --dry-run.
+    dry_runs = "--dry-run", "--dry-run=client", "--dry-run=server"
+    command.add_argument(*dry_runs, action="store_true", help="only say what would happen")
+    command.add_argument("--dry-run=none", dest="dry_run", action="store_false", help="the default")
     if name != "uncordon":
         command.add_argument("--reason", help="a note, which top shows")
     if name == "drain":
@@ -77,15 +88,24 @@ def _add_common_flags(command: argparse.ArgumentParser) -> None:
     flags.add_argument("--context", help="default: the current one")
 
 
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    arguments, rest = parser().parse_known_args(argv)
+    if arguments.command == "why" and len(rest) == 1 and not rest[0].startswith("-"):
+        arguments.pod += f"/{rest.pop()}"  # KIND NAME, perhaps with flags between them.
+    return parser().parse_args(argv) if rest else arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parser().parse_args(argv)
+    arguments = _parse(argv)
     allow_deep_json()
     try:
         api, namespace = log_in(arguments.kubeconfig, arguments.context)
         command = importlib.import_module(f"{__package__}.{arguments.command}.command")
         return int(command.main(api, arguments.namespace or namespace, arguments))
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it exits.
+    except OSError as error:  # Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # As under `| head`.
+            print(f"kubectl gpu: Cannot write the output: {error.strerror}.", file=sys.stderr)
     except PluginError as error:
         print(f"kubectl gpu: {printable(str(error))}", file=sys.stderr)
     except KeyboardInterrupt:

@@ -1,6 +1,5 @@
 """The one GPU that a command names, and its cordon."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -10,10 +9,10 @@ from dra_driver.cli.output import Report
 from dra_driver.cluster.api import CORE, Api, path
 from dra_driver.concurrency.waiting import attempts
 from dra_driver.errors import PluginError, listed, quoted
+from dra_driver.plan import device_names
 from dra_driver.scheduling import cordons, pools
 from dra_driver.scheduling.resources import ResourceClaim
 
-_UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _MAX_REASON = 200
 
 
@@ -36,7 +35,7 @@ class Target:
     """With the reason of the cordon that it has."""
     is_cordoned: bool
     parts: list[Gpu]
-    """Itself, or its MIG devices."""
+    """Itself, its MIG devices, or the withdrawn GPU that it is on."""
 
     def __str__(self) -> str:
         return f"{self.note.name or self.uuid} of {self.node}"
@@ -108,20 +107,31 @@ def find(api: Api, node: str, wanted: str, *, prefer_cordoned: bool = False) -> 
     found = gpus.of_node(pool, annotations)
     if not _matches(found, wanted):  # It may be withdrawn as unhealthy.
         holdings = gpus.holdings_by_node(lists.if_allowed(lambda: lists.claims(api)) or [])
-        events = lists.if_allowed(lambda: lists.fault_events(api, node)) or []
+        events = lists.if_allowed(lambda: lists.node_events(api, node, "GPUUnhealthy")) or []
         found = gpus.of_node(pool, annotations, holdings.get(node, []), [e.message for e in events])
     cordoned = cordons.read(annotations)
     matches = _matches(found, wanted)
-    if _UUID.fullmatch(wanted) and any(gpu.is_unidentified for gpu in found):
+    if gpus.UUID.fullmatch(wanted) and any(gpu.is_unidentified for gpu in found):
         matches = matches or {wanted: Note()}
     if prefer_cordoned and matches.keys() & cordoned:
         matches = {uuid: note for uuid, note in matches.items() if uuid in cordoned}
     if len(matches) != 1:
         raise _not_one(node, wanted, found, sorted(matches))
     ((uuid, note),) = matches.items()
-    note = note._replace(reason=Note.parse(cordoned.get(uuid, "")).reason)
-    parts = [gpu for gpu in found if gpu.is_or_is_on(uuid)]
+    if note.name != (name := f"gpu-{wanted}") and any(gpu.physical_name == name for gpu in found):
+        cause = f"On {node}, {note.name or uuid} has the index {wanted}, and {name} is another GPU."
+        raise PluginError(cause, "Pass the name of the one that you mean.")
+    parts = [gpu for gpu in found if gpu.is_or_is_on(uuid) or _is_kin(gpu, note.name)]
+    own = [gpu for gpu in parts if uuid == gpu.uuid or note.name == gpu.physical_name]
+    offered = tuple(dict.fromkeys(kind for gpu in own for kind in gpu.kinds))
+    note = note._replace(reason=Note.parse(cordoned.get(uuid, "")).reason, offered=offered)
     return Target(api, node, uuid, note, uuid in cordoned, parts)
+
+
+def _is_kin(gpu: Gpu, name: str) -> bool:
+    """Only its name says which GPU a withdrawn MIG device is on."""
+    is_part = gpu.physical_name == name and not gpu.physical_uuid
+    return bool(name) and (is_part or gpu.name == device_names.parse(name).parent != name)
 
 
 def _matches(found: list[Gpu], wanted: str) -> dict[str, Note]:

@@ -8,6 +8,7 @@ from tests.harness.reports import taints
 from tests.harness.tools import tool
 from tests.harness.waiting import eventually
 
+NOTE = "gpu-0 (index 1, offered gpu)"
 MIG = [f"gpu-1-mig-{label}" for label in ("3g20gb-9-4", "2g10gb-14-0", "1g5gb-19-2", "1g5gb-19-3")]
 
 
@@ -36,7 +37,7 @@ def test_a_cordon_taints_a_gpu_or_mig_device_through_a_reboot_until_it_is_lifted
     eventually(lambda: tool(rig, "status").stdout.count("ok, cordoned") == 2)
 
     assert gpu(api, "uncordon", node, "gpu-0").code == 0
-    assert gpu(api, "cordon", node, rows[MIG[0]]["index"]).out == f"gpu-1 of {node} is cordoned.\n"
+    assert gpu(api, "cordon", node, "gpu-1").out == f"gpu-1 of {node} is cordoned.\n"
     assert taints(rig) == dict.fromkeys(MIG, "cordoned=")
     partly = gpu(api, "uncordon", node, "gpu-1")
     assert (partly.code, f"{MIG[0]} has a cordon of its own" in partly.out) == (1, True)
@@ -52,7 +53,7 @@ def test_a_plugin_that_does_not_follow_is_named_and_no_pod_is_evicted(api):
 
     assert outcome.code == 1
     assert f"gpu-0 of {node.name} is still on offer after 1 s" in outcome.out
-    assert node.annotations() == {cordons.annotation(node.gpus[0].uuid): "gpu-0 (index 1)"}
+    assert node.annotations() == {cordons.annotation(node.gpus[0].uuid): NOTE}
     assert node.pods() == {pod}
 
 
@@ -83,15 +84,41 @@ def test_a_gpu_that_was_withdrawn_as_unhealthy_can_be_cordoned(api):
     assert "may be the same as gpu-1" in gpu(api, "drain", node.name, unknown).err
 
 
+def test_a_withdrawn_gpu_keeps_its_note_and_its_index_means_it_if_no_name_disagrees(api):
+    node = BareNode(api, gpus=3)
+    key, note = cordons.annotation(node.gpus[1].uuid), "gpu-1 (index 1, offered slice/a slice/b)"
+    node.annotate({key: note})
+    node.publish()
+
+    assert gpu(api, "cordon", f"node/{node.name}", "1", "--reason=fan").code == 0
+    assert node.annotations() == {key: f"{note}: fan"}
+
+
+@pytest.mark.parametrize(("lifted", "stays"), [("gpu-1", MIG[0]), (MIG[0], "gpu-1")])
+def test_the_cordons_of_a_withdrawn_gpu_and_of_its_mig_device_each_hold(api, lifted, stays):
+    node = BareNode(api)
+    uuid = node.gpus[1].uuid
+    notes = {uuid: "gpu-1", uuid.replace("GPU", "MIG"): MIG[0]}
+    node.annotate({cordons.annotation(each): note for each, note in notes.items()})
+    node.publish()
+
+    outcome = gpu(api, "uncordon", node.name, lifted, "--timeout=1s")
+
+    assert (outcome.code, f"{stays} has a cordon of its own" in outcome.out) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
         ("cordon gpu-7", 2, 'has no GPU "gpu-7". It has gpu-0, gpu-1.'),
         ("cordon GPU-00000000-0000-0000-0000-000000000000", 2, "has no GPU"),
-        ("cordon 0 --timeout=10", 2, '--timeout is "10".'),
-        (f"cordon 0 --reason={'x' * 201}", 2, "more than 200 characters"),
-        ("cordon 0 --dry-run", 0, "gpu-1 of NODE would be cordoned."),
-        ("uncordon 0", 0, "gpu-1 of NODE was already uncordoned."),
+        ("drain 0", 2, "gpu-1 has the index 0, and gpu-0 is another GPU."),
+        ("cordon gpu-1 --timeout=10", 2, '--timeout is "10".'),
+        (f"cordon gpu-1 --reason={'x' * 201}", 2, "more than 200 characters"),
+        ("cordon gpu-1 --dry-run", 0, "gpu-1 of NODE would be cordoned."),
+        ("cordon gpu-1 --dry-run=client", 0, "would be cordoned."),
+        ("cordon gpu-1 --dry-run=server", 0, "would be cordoned."),
+        ("uncordon gpu-1 --dry-run=none", 0, "gpu-1 of NODE was already uncordoned."),
     ],
 )
 def test_these_change_nothing(api, arguments, code, message):

@@ -74,7 +74,7 @@ def test_only_the_pods_that_hold_the_gpu_go(node):
     assert drain(node, "--dry-run") == (0, dict.fromkeys(holders, "evictable"))
     assert drain(node) == (0, dict.fromkeys(holders, "evicted"))
     assert (node.pods(), elsewhere.pods()) == (others, {namesake})
-    assert gpu(node.api, "drain", node.name, "1").lines == [
+    assert gpu(node.api, "drain", node.name, "gpu-0").lines == [
         f"gpu-0 of {node.name} was already cordoned.",
         f"gpu-0 of {node.name} is drained.",
     ]
@@ -157,3 +157,23 @@ def test_a_replacement_that_gets_past_the_cordon_ends_the_drain(node, monkeypatc
 
     assert (code, pods[first], node.pods()) == (1, "evicted", set(later))
     assert way in pods[later[0]]
+
+
+def test_a_pod_that_comes_while_a_budget_holds_another_is_counted(node, monkeypatch):
+    monkeypatch.setattr(command, "_LOOK_AGAIN", 0)
+    protected, later = on_gpu(node, labels={"app": node.name}), []
+    protect(node)
+    claim = node.claim(slice_of("gpu-0", 1), tolerations=[{"operator": "Exists"}])
+    after_first_call(monkeypatch, command, "evict", lambda: later.append(node.pod(claim)))
+
+    code, pods = drain(node, "--timeout=2s")
+
+    assert (code, pods.keys()) == (1, {protected, *later})
+
+
+def test_a_dry_run_does_not_promise_to_drain_a_pod_that_tolerates_the_cordon(node):
+    pod = node.pod(node.claim("gpu-0", tolerations=[{"operator": "Exists"}]))
+
+    outcome = gpu(node.api, "drain", "--dry-run", node.name, "gpu-0")
+
+    assert (outcome.code, f"{pod} tolerates the cordon" in outcome.out) == (1, True)

@@ -13,6 +13,8 @@ from dra_driver.cli.kubectl_gpu.login import log_in
 from hack import downloads
 from tests.harness.kubectl_gpu import run
 
+SOCKS = {"server": "https://cluster.invalid", "proxy-url": "socks5://127.0.0.1:1"}
+
 
 @pytest.fixture
 def config(api):
@@ -44,6 +46,34 @@ def test_a_list_of_files_is_merged_as_kubectl_does_it(config, tmp_path, monkeypa
     assert log_in(whole, None)[1] == "default"
 
 
+def test_a_user_who_acts_as_another_is_that_one(config, tmp_path):
+    groups, extra = ["a", "b, c"], {"example.com/scope": ["x", "y"]}
+    fields = {"as": "zoë", "as-uid": "7", "as-groups": groups, "as-user-extra": extra}
+    config["users"][0]["user"] |= fields
+    api, _ = log_in(written(tmp_path / "config", config), None)
+
+    review = api.request("POST", "/apis/authentication.k8s.io/v1/selfsubjectreviews", {})
+
+    assert review["status"]["userInfo"] == {
+        "username": "zoë",
+        "uid": "7",
+        "groups": [*groups, "system:authenticated"],
+        "extra": extra,
+    }
+
+
+def test_skipped_verification_is_quiet_and_a_full_disk_is_one_line(api, config, tmp_path):
+    config["clusters"][0]["cluster"] = {"server": api.server.url, "insecure-skip-tls-verify": True}
+    program = os.path.join(os.path.dirname(sys.executable), "kubectl-gpu")
+    command = [program, "top", api.new_node(), "--kubeconfig", written(tmp_path / "config", config)]
+
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, timeout=60, check=False)
+
+    said = b"kubectl gpu: Cannot write the output: No space left on device.\n"
+    assert (done.returncode, done.stderr) == (2, said)
+
+
 def test_a_credential_plugin_is_run_and_its_failure_is_no_login(api, config, tmp_path, caplog):
     version = "client.authentication.k8s.io/v1"
 
@@ -69,6 +99,9 @@ def test_a_credential_plugin_is_run_and_its_failure_is_no_login(api, config, tmp
         ({}, ["--kubeconfig=/absent"], 'There is no kubeconfig at "/absent"'),
         ({"current-context": ""}, [], "no current context"),
         ({"users": [{"name": "local", "user": {"token": "wrong"}}]}, [], "Unauthorized"),
+        ({"users": [{"name": "local", "user": {"as": "a\nb"}}]}, [], "cannot act as"),
+        ({"users": [{"name": "local", "user": {"as-groups": "a"}}]}, [], "as-groups"),
+        ({"clusters": [{"name": "local", "cluster": SOCKS}]}, [], "SOCKS proxy is not supported"),
     ],
 )
 def test_a_bad_login_is_one_line_that_says_why(config, tmp_path, change, flags, message):

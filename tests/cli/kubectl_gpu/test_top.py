@@ -115,9 +115,11 @@ def test_withdrawn_gpus_are_known_by_their_cordon_their_claims_or_their_event(ap
     node.annotate({cordons.annotation(uuid): text for uuid, text in notes.items()})
     node.claim(slice_of("gpu-0", 1), {"uuid": noted, "memory": "2Gi", "memoryUsed": "1Gi"})
     node.claim("gpu-2")
-    for name in ("gpu-3", "gpu-4"):  # The second has recovered.
+    # The second has recovered, and the third is not the plugin's word.
+    for name, source in ("gpu-3", DRIVER), ("gpu-4", DRIVER), ("gpu-5", "other"):
         event = {"reason": "GPUUnhealthy", "message": f"{name} has fallen off the bus."}
         about = {"involvedObject": {"kind": "Node", "name": node.name}}
+        about["source"] = {"component": source}
         body = {"metadata": {"generateName": "e"}} | about | event
         api.call("POST", "/api/v1/namespaces/default/events", body)
 
@@ -132,11 +134,36 @@ def test_withdrawn_gpus_are_known_by_their_cordon_their_claims_or_their_event(ap
     }
     assert (rows["gpu-0"]["index"], rows["gpu-0"]["allocated"]["bytes"]) == (4, 2 * GIB)
     assert rows["gpu-2"]["allocated"]["bytes"] is None
+    assert " 40Gi 0Mi 0Mi " in outcome.lines[1]  # The node's row.
     assert outcome.lines[-3:] == [
         rf"{node.name}: ({by_hand}) is cordoned: ask \x1b[2J",
         f"{node.name}: gpu-0 ({noted}) is cordoned: fan",
         f"{node.name}: gpu-3 has fallen off the bus.",
     ]
+
+
+def test_a_cordon_by_name_has_no_effect_and_a_note_cannot_drive_a_terminal_in_json(api):
+    node, note = BareNode(api), "\x9b2J\u202e\U000e0001 é"
+    node.annotate({cordons.annotation("gpu-0"): "", cordons.annotation(node.gpus[1].uuid): note})
+
+    outcome = gpu(api, "top", node.name, "-o=json")
+
+    assert outcome.out.replace("\n", "").isprintable()
+    rows = outcome.json["nodes"][0]["gpus"]
+    assert [(r["state"], r["cordonReason"]) for r in rows] == [
+        (["ok"], None),
+        (["cordoning"], note),
+    ]
+    assert "dra-driver/cordon-gpu-0 has no effect" in gpu(api, "top", node.name).out
+
+
+def test_all_namespaces_claims_are_listed_on_request(api):
+    node = BareNode(api)
+    claim = node.claim("gpu-0")["metadata"]["name"]
+
+    lines = gpu(api, "top", "-A", f"node/{node.name}").lines
+
+    assert lines[-1] == f"{NAMESPACE} {claim} {node.name} gpu-0 40Gi unknown -"
 
 
 def test_nothing_fits_behind_a_taint_rule_or_on_an_unschedulable_node(api):

@@ -36,13 +36,14 @@ def why(api, *arguments):
     [
         ("none", 'no pod "none" in the namespace "tenants"'),
         ("deploy/none", 'no deployment "none"'),
+        ("deploy -o=text none", 'no deployment "none"'),
         ("cronjob/a", "one of: pod, deployment"),
         ("pod/", "names no pod"),
         ("..", "names no pod"),
     ],
 )
 def test_a_name_of_nothing_is_an_error(api, target, words):
-    outcome = why(api, target)
+    outcome = why(api, *target.split())
 
     assert (outcome.code, outcome.out, words in outcome.err) == (2, "", True), outcome
 
@@ -102,4 +103,13 @@ def test_a_claim_that_may_not_be_read_is_not_called_missing(api, create, tmp_pat
 
     assert answer["reason"] == "Unknown"
     assert {"resourceclaims", "events", "deviceclasses", "nodes"} <= set(answer["unread"])
+    assert "other namespaces' pods" not in answer["unread"]  # No claim for limits needs them.
+    assert "events, resourceclaims and " in answer["message"]
     assert why(api, pod["name"], "-o", "json").json["reason"] == "NoSuchClass"
+
+
+def test_the_node_of_a_pod_with_limits_and_no_claim_is_read(api, create):
+    main = SPEC["containers"][0] | {"resources": {"limits": {"nvidia.com/gpu": "1"}}}
+    pod = create(PODS, spec={"containers": [main], "nodeName": api.new_node()})
+
+    assert why(api, pod["name"], "-o", "json").json["reason"] == "SchedulerBypassed"

@@ -1,5 +1,6 @@
 """The causes that take several nodes, a blind user, or a state that a cluster cannot be put in."""
 
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -7,17 +8,19 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from dra_driver.cli.kubectl_gpu.lists import Event
 from dra_driver.cli.kubectl_gpu.why.causes import Why
 from dra_driver.cli.kubectl_gpu.why.explain import explain
-from dra_driver.cli.kubectl_gpu.why.facts import Event, Facts, Source
+from dra_driver.cli.kubectl_gpu.why.facts import Facts, Source
 from dra_driver.scheduling.cluster import Cluster
-from dra_driver.scheduling.objects import Node, Pod
+from dra_driver.scheduling.objects import Node, Pod, PodStatus
 from dra_driver.scheduling.resources import DeviceStatus, ResourceClaim
 from tests.harness.configs import DRIVER
 from tests.harness.offers import (
     ATTRIBUTES,
     CLASSES,
     consumable,
+    device_class,
     gpu,
     holding,
     memory,
@@ -159,6 +162,128 @@ def test_an_old_fault_counts_only_while_its_gpu_is_withdrawn():
     told(facts(one, {"node1": []}, **fault), "GPUUnhealthy", "not published")
     told(facts(one, {"node1": [gpu(0)]}, holding("gpu-0"), **fault), "GPUUnhealthy", "if this one")
     told(facts(one, {"node1": [gpu(1)]}, holding("gpu-1"), **fault), "AllTaken")
+
+
+def cordoned(*notes):
+    keys = (f"dra-driver/cordon-GPU-0000000{n}-0000-0000-0000-000000000000" for n in range(9))
+    metadata = {"name": "node1", "annotations": dict(zip(keys, notes, strict=False))}
+    return {"nodes": {"node1": {"metadata": metadata}}}
+
+
+def test_a_class_that_only_a_withdrawn_gpu_may_have_is_not_called_empty():
+    def asking(name, devices, **more):
+        return facts(wanting(request(name)), {"node1": devices}, **more)
+
+    sliced, whole = (cordoned(f"gpu-0 (index 0, offered {k})") for k in ("slice/a", "gpu"))
+    lost = [event("GPUUnhealthy", "gpu-0 has fallen off the bus.", "node1")]
+
+    told(asking("slice", [gpu(1)], **sliced), "GPUCordoned", "offered slice/a", "node1 gpu-0")
+    told(asking("whole", slices(1, 2), **whole), "GPUCordoned", "offered gpu")
+    told(asking("slice", [gpu(1)], **whole), "ClassHasNoDevices", "Withdrawn")
+    told(asking("slice", [gpu(1)], **cordoned("gpu-0")), "Unknown", "is cordoned", "a guess")
+    told(asking("slice", [gpu(1)], node_events=lost), "Unknown", "fallen off", "class slice")
+
+
+def test_a_withdrawn_gpu_may_be_like_any_other_that_its_note_allows():
+    def asking(note, count=20):
+        offers = {"node1": [gpu(1), *slices(2, 19)]}
+        return facts(wanting(request("slice", count=count)), offers, **cordoned(note))
+
+    assert "uncordon" not in told(asking("gpu-0 (index 0, offered gpu)"), "TooLarge").fix
+    told(asking("gpu-0 (index 0, offered slice): fan"), "GPUCordoned", "like gpu-2", "fan")
+    told(asking("gpu-0"), "GPUCordoned", "like gpu-2", "a guess")
+
+
+def test_a_withdrawn_gpu_has_all_its_mig_devices_and_a_withdrawn_mig_device_only_its_size():
+    def asking(count, **more):
+        parts = {"1g5gb-19-0": "5Gi", "3g20gb-9-4": "20Gi"}
+        devices = [gpu(1, parts[n], "mig", name=f"gpu-1-mig-{n}") for n in parts]
+        return facts(wanting(request("mig", size="20Gi", count=count)), {"node1": devices}, **more)
+
+    def lost(name):
+        return {"node_events": [event("GPUUnhealthy", f"{name} reported Xid 79.", "node1")]}
+
+    told(asking(2, **cordoned("gpu-0")), "GPUCordoned", "like gpu-1")
+    told(asking(2, **lost("gpu-0")), "GPUUnhealthy", "like gpu-1")
+    told(asking(2, **lost("gpu-0-mig-3g20gb-9-0")), "GPUUnhealthy")
+    told(asking(2, **lost("gpu-0-mig-1g5gb-19-0")), "Unknown", "no node has more than 1")
+
+
+def limited(resource):
+    return {"containers": [{"name": "main", "resources": {"requests": {resource: "1"}}}]}
+
+
+def test_a_policy_that_refuses_the_claim_for_limits_is_passed_on_to_any_user():
+    verdict = 'running PreBind plugin "DynamicResources": create claim for extended resources a: No'
+
+    for unread in [], Source:
+        given = facts(spec=limited("nvidia.com/gpu"), verdict=verdict, unread=unread)
+        told(given, "ClaimNotCreated", "the claim for its limits", "a: No")
+
+
+@pytest.mark.parametrize(
+    ("resource", "reason", "is_typo"),
+    [
+        ("nvidia.com/gpus", "NoSuchResource", True),
+        ("nvida.com/gpu", "NoSuchResource", True),
+        ("nvidia.com/gpumem", "NoSuchResource", False),
+        ("nvidia.com/mig-1g.5gb", "NoSuchResource", False),
+        ("amd.com/gpu", "NotAboutGPUs", False),
+    ],
+)
+def test_only_a_typo_of_a_resource_is_corrected(resource, reason, is_typo):
+    assert ("Did you mean" in told(facts(spec=limited(resource)), reason).fix) == is_typo
+
+
+def test_a_multiple_that_is_not_published_is_told_of_its_gate():
+    given = facts(wanting(request("slice.x2")), {"node1": slices(0, 2)})
+    classes = CLASSES | {"slice.x2": device_class("slice.x2", "pair")}
+    cluster = dataclasses.replace(given.cluster, classes=classes)
+    blind = facts(spec=limited("nvidia.com/pooled.x2"), unread=Source)
+
+    told(dataclasses.replace(given, cluster=cluster), "FeatureGateOff", "DRAPartitionableDevices")
+    told(blind, "Unknown", "asks for 1 of nvidia.com/pooled.x2", "DRAPartitionableDevices")
+
+
+def test_a_user_who_sees_no_gpu_is_told_what_the_pod_asks_for():
+    given = facts(wanting(request(count=2, size="4Gi")), unread=[Source.SLICES])
+
+    told(given, "Unknown", "It asks for 2 of whole with 4Gi of memory.")
+
+
+def on_node(spec=None, main=None, init=None, **more):
+    """`main` and `init` are the states of its containers."""
+    given = facts(spec={"nodeName": "node1"} | (spec or {}), **more)
+    status = {
+        "phase": "Running" if main else "Pending",
+        "conditions": [{"type": "Initialized", "status": str(bool(main))}],
+        "containerStatuses": [{"name": "main", "state": main or {}, "restartCount": 2}],
+        "initContainerStatuses": [{"name": "first", "state": init}] if init else [],
+    }
+    given.pod.status = msgspec.convert(status, PodStatus)
+    return given
+
+
+def test_a_container_that_has_ended_or_still_initializes_holds_the_pod_up():
+    runs, done, failed = {"running": {}}, *({"terminated": {"exitCode": n}} for n in (0, 3))
+    with_init = {"initContainers": [{"name": "first"}]}
+
+    told(on_node(main=failed), "ContainerWaiting", "main has ended with the code 3")
+    told(on_node(main=done), "ContainerWaiting", "code 0")
+    told(on_node({"restartPolicy": "Never"}, main=done), "Running")
+    told(on_node(with_init, init=failed), "ContainerWaiting", "first has ended")
+    told(on_node(with_init, init=runs), "ContainerWaiting", "init container first")
+    told(on_node(with_init, main=runs, init=done), "Running", "restarted 2 times")
+
+
+def test_a_limit_that_brought_no_gpu_is_named():
+    runs, usual = {"running": {}}, limited("nvidia.com/gpu")
+    device_plugin = {"node1": {"status": {"allocatable": {"nvidia.com/gpu": "1"}}}}
+
+    told(on_node(usual, runs), "SchedulerBypassed", "got no GPU")
+    told(on_node(usual, runs, nodes=device_plugin), "Running")
+    told(on_node(usual, runs, unread=[Source.NODES]), "Unknown", "unless a device plugin")
+    told(on_node(limited("deviceclass.resource.kubernetes.io/whole"), runs), "NoSuchResource")
 
 
 def test_every_alternative_is_explained():

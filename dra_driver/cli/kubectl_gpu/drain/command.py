@@ -21,6 +21,7 @@ from dra_driver.scheduling.objects import Pod
 
 _CORDON_TIMEOUT = 30
 _SCHEDULER_LAG = 2.0
+_LOOK_AGAIN = 5.0
 
 Outcome = Literal["evicted", "evictable", "terminating", "waiting", "refused", "ignored"]
 _DONE: tuple[Outcome, ...] = "evicted", "evictable", "ignored"
@@ -79,8 +80,9 @@ class _Drainer:
     def run(self) -> list[str]:
         """Returns the problems that are not about one pod."""
         settled_at = time.monotonic() + _SCHEDULER_LAG
+        leaving: list[Pod] = []
         while True:
-            is_settled = time.monotonic() >= settled_at
+            is_settled, is_late = (time.monotonic() >= at for at in (settled_at, self._deadline))
             found, problems = occupants.find(self._gpu)
             new = [each for each in found if each.pod.uid not in self.pods]
             pods = [each.pod for each in new if self._admit(each)]
@@ -90,11 +92,24 @@ class _Drainer:
                     self._note(pod, "waiting", "It is not evicted while another pod is refused.")
                 return problems
             self._claims_seen.update(each.claim.uid for o in found for each in o.holdings)
-            if not self._evict_all(pods) or self._flags.dry_run or (is_settled and not pods):
+            was_empty, leaving = not (leaving or pods), self._evict_all(leaving + pods)
+            if self._flags.dry_run:
+                return [*problems, *self._may_return(found)]
+            if is_settled and was_empty:
                 return problems
-            if is_settled and time.monotonic() > self._deadline:
-                return [*problems, "Pods were still arriving when the time was up."]
-            time.sleep(max(settled_at - time.monotonic(), 0))
+            if is_late and (is_settled or leaving):
+                return problems + ["Pods were still arriving when the time was up."] * bool(pods)
+            if not leaving:
+                time.sleep(max(settled_at - time.monotonic(), 0))
+
+    def _may_return(self, found: list[Occupant]) -> Iterator[str]:
+        for each in found:
+            is_replaced = each.pod.is_recreated and not each.pod.has_finished
+            if each.tolerates_cordon and is_replaced and not each.is_of_daemon_set:
+                yield (
+                    f"The claim of pod {each.pod.key} tolerates the cordon, so its replacement "
+                    "may get the GPU again. Change the claim."
+                )
 
     def _admit(self, occupant: Occupant) -> bool:
         objections = [*occupant.objections(self._flags)]
@@ -116,13 +131,13 @@ class _Drainer:
         if self._claims_seen and occupant.tolerates_cordon:
             yield "It came during the drain, as its claim tolerates the cordon. Change the claim."
 
-    def _evict_all(self, pods: list[Pod]) -> bool:
-        """Whether all are gone in time."""
-        left = self._deadline - time.monotonic()
+    def _evict_all(self, pods: list[Pod]) -> list[Pod]:
+        """Returns those that are still there when it is time for another look."""
+        left = min(self._deadline - time.monotonic(), _LOOK_AGAIN)
         for _ in attempts(0 if self._flags.dry_run else left, first_pause=0.05):
             if not (pods := [pod for pod in pods if not self._try_to_evict(pod)]):
-                return True
-        return False
+                break
+        return pods
 
     def _try_to_evict(self, pod: Pod) -> bool:
         api, name, dry_run = self._gpu.api, pod.metadata, self._flags.dry_run

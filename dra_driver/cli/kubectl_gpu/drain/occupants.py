@@ -3,14 +3,13 @@
 import argparse
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from http import HTTPStatus
 
 import msgspec
 
 from dra_driver.cli.kubectl_gpu import lists
 from dra_driver.cli.kubectl_gpu.gpus import Holding
 from dra_driver.cli.kubectl_gpu.target import Target
-from dra_driver.cluster.api import CORE, Api, ApiRefusal, path
+from dra_driver.cluster.api import CORE, Api, path
 from dra_driver.scheduling import cordons
 from dra_driver.scheduling.objects import Pod, Taint
 
@@ -70,10 +69,5 @@ def find(gpu: Target) -> tuple[list[Occupant], list[str]]:
 
 
 def read_pod(api: Api, namespace: str, name: str, uid: str) -> Pod | None:
-    try:
-        found = api.request("GET", path(CORE, "namespaces", namespace, "pods", name))
-    except ApiRefusal as refusal:
-        if refusal.status != HTTPStatus.NOT_FOUND:
-            raise
-        return None
-    return pod if (pod := msgspec.convert(found, Pod)).uid == uid else None
+    found = api.get(path(CORE, "namespaces", namespace, "pods", name))
+    return pod if found and (pod := msgspec.convert(found, Pod)).uid == uid else None

@@ -17,15 +17,16 @@ def main(api: Api, namespace: str, arguments: argparse.Namespace) -> int:
     gc.disable()  # Nothing that is read becomes garbage, and looking for some is slow.
     try:
         seen = reading.read(api, namespace, arguments.node)
-        top = report(seen, arguments.node, seen.only_namespace or arguments.namespace)
+        asked = "" if arguments.all_namespaces else arguments.namespace or None
+        top = report(seen, arguments.node, seen.only_namespace or asked)
     finally:
         gc.enable()
-    show(top, arguments.output, _as_text)
+    show(top, arguments.output, lambda it: _as_text(it, arguments.all_namespaces))
     return FINE
 
 
-def _as_text(top: Top) -> Iterator[str]:
-    sections = [_gpus(top), _namespaces(top), _claims(top)]
+def _as_text(top: Top, all_namespaces: bool) -> Iterator[str]:
+    sections = [_gpus(top), _namespaces(top), _claims(top, all_namespaces)]
     sections = [lines for lines in sections if len(lines) > 1] or [["No GPU was found."]]
     for number, lines in enumerate(filter(None, [*sections, list(_notes(top)), top.missing])):
         yield from ["", *lines] if number else lines
@@ -51,14 +52,13 @@ def _namespaces(top: Top) -> list[str]:
     )
 
 
-def _claims(top: Top) -> list[str]:
-    return table(
-        ["CLAIM", "NODE", "GPU", "ALLOCATED", "USED", "PODS"],
-        (
-            [c.name, c.node, c.gpu, _sum(c.allocated), _sum(c.used), ",".join(c.pods)]
-            for c in top.claims
-        ),
+def _claims(top: Top, all_namespaces: bool) -> list[str]:
+    heading = ["NAMESPACE", "CLAIM", "NODE", "GPU", "ALLOCATED", "USED", "PODS"]
+    rows = (
+        [c.namespace, c.name, c.node, c.gpu, _sum(c.allocated), _sum(c.used), ",".join(c.pods)]
+        for c in top.claims
     )
+    return table(heading, rows) if all_namespaces else table(heading[1:], (r[1:] for r in rows))
 
 
 def _notes(top: Top) -> Iterator[str]:
@@ -70,6 +70,8 @@ def _notes(top: Top) -> Iterator[str]:
                 yield f"{node.name}: {which} is cordoned{reason}"
             if gpu.fault:
                 yield f"{node.name}: {gpu.fault}"
+        for key in node.ignored_annotations:
+            yield f"{node.name}: The annotation {key} has no effect. It must end in a GPU's UUID."
 
 
 def _memory(memory: Memory) -> list[str]:

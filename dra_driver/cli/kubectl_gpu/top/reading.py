@@ -27,7 +27,7 @@ class Seen:
     slices: list[ResourceSlice] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     rules: list[DeviceTaintRule] = field(default_factory=list)
-    faults: list[lists.FaultEvent] = field(default_factory=list)
+    faults: list[lists.Event] = field(default_factory=list)
     has_slices: bool = True
     only_namespace: str | None = None
     """Set if the claims of other namespaces are not among `claims`."""
@@ -40,7 +40,7 @@ def read(api: Api, namespace: str, node: str | None) -> Seen:
         "slices": lambda: lists.slices(api, node),
         "nodes": lambda: lists.nodes(api, node),
         "rules": lambda: lists.taint_rules(api),
-        "faults": lambda: lists.fault_events(api, node),
+        "faults": lambda: lists.node_events(api, node, "GPUUnhealthy"),
     }
     found = dict(zip(readers, in_parallel(lists.if_allowed, list(readers.values())), strict=True))
     refused = [name for name, items in found.items() if items is None]

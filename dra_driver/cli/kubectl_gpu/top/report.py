@@ -8,12 +8,9 @@ from dra_driver.cli.kubectl_gpu.gpus import Gpu, Holding
 from dra_driver.cli.kubectl_gpu.top import sizes
 from dra_driver.cli.kubectl_gpu.top.reading import Seen
 from dra_driver.cli.output import Report
-from dra_driver.plan.allocation import DRIVER_NAME
 from dra_driver.scheduling import cordons, pools
 from dra_driver.scheduling.pools import Pool
 from dra_driver.scheduling.room import Room
-
-_FAULT_TAINTS = {f"{DRIVER_NAME}/{kind}" for kind in ("xid", "ecc", "needs-reset", "gpu-lost")}
 
 
 class Sum(Report, frozen=True):
@@ -48,6 +45,8 @@ class GpuMemory(Memory, frozen=True):
 class NodeMemory(Memory, frozen=True):
     unschedulable: bool
     gpus: list[GpuMemory]
+    ignored_annotations: list[str]
+    """Cordons that name no UUID."""
 
 
 class NamespaceMemory(Report, frozen=True):
@@ -73,7 +72,7 @@ class Top(Report, frozen=True):
     nodes: list[NodeMemory]
     namespaces: list[NamespaceMemory]
     claims: list[ClaimMemory]
-    """Of one namespace, if one was asked for or no other may be read."""
+    """Those that were asked for, or those of the only namespace that may be read."""
     missing: list[str]
 
 
@@ -81,6 +80,7 @@ _UNKNOWN = Sum(None, complete=False)
 
 
 def report(seen: Seen, only_node: str | None, namespace: str | None) -> Top:
+    """Lists the claims of `namespace`, or of all if that is empty, as in Kubernetes."""
     by_node, holdings = pools.by_node(seen.slices, seen.rules), gpus.holdings_by_node(seen.claims)
     objects = {node.key: node for node in seen.nodes}
     faults = defaultdict(list)
@@ -98,8 +98,10 @@ def report(seen: Seen, only_node: str | None, namespace: str | None) -> Top:
             unschedulable = bool(node and node.spec.unschedulable)
             fits = _fits(found, None if unschedulable else pool, seen)
             rows = [_gpu(*each, pool, seen) for each in zip(found, held, fits, strict=True)]
-            nodes.append(_node(name, unschedulable, rows))
-    listed = sorted((each for each in claims if each.namespace == namespace), key=lambda c: c.name)
+            ignored = cordons.read(annotations).keys() - {u for gpu in found for u in gpu.cordons}
+            nodes.append(_node(name, unschedulable, rows, sorted(map(cordons.annotation, ignored))))
+    listed = [each for each in claims if namespace in ("", each.namespace)]
+    listed.sort(key=lambda each: (each.namespace, each.name))
     return Top(nodes, _namespaces(claims), listed, seen.missing)
 
 
@@ -138,8 +140,8 @@ def _gpu(
     states = {
         "cordoning": gpu.cordons and gpu.devices and cordons.TAINT_KEY not in keys,
         "cordoned": cordons.TAINT_KEY in keys or (gpu.cordons and not gpu.devices),
-        "unhealthy": gpu.fault or keys & _FAULT_TAINTS,
-        "tainted": keys - _FAULT_TAINTS - {cordons.TAINT_KEY},
+        "unhealthy": gpu.fault or keys & gpus.FAULT_TAINTS,
+        "tainted": keys - gpus.FAULT_TAINTS - {cordons.TAINT_KEY},
         "withdrawn": not gpu.devices,
     }
     return GpuMemory(
@@ -158,14 +160,16 @@ def _gpu(
     )
 
 
-def _node(name: str, unschedulable: bool, rows: list[GpuMemory]) -> NodeMemory:
+def _node(name: str, unschedulable: bool, rows: list[GpuMemory], ignored: list[str]) -> NodeMemory:
+    offering = [row for row in rows if "withdrawn" not in row.state]
     return NodeMemory(
         name=name,
-        offered=_total(row.offered for row in rows),
-        allocated=_total(row.allocated for row in rows),
-        used=_total(row.used for row in rows),
+        offered=_total(row.offered for row in offering),
+        allocated=_total(row.allocated for row in offering),
+        used=_total(row.used for row in offering),
         unschedulable=unschedulable,
         gpus=rows,
+        ignored_annotations=ignored,
     )
 
 

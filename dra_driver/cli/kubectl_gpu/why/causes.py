@@ -1,8 +1,11 @@
 """The answers that `why` can give. Scripts rely on their names."""
 
+from collections.abc import Sequence
 from enum import auto
 from typing import NamedTuple
 
+from dra_driver.config.strict import nearest
+from dra_driver.errors import listed
 from dra_driver.reasons import Word
 
 
@@ -69,3 +72,19 @@ class Cause(NamedTuple):
 
     def noting(self, *sentences: str) -> "Cause":
         return self._replace(what=" ".join(filter(None, (self.what, *sentences))))
+
+
+def meant(name: str, known: Sequence[str]) -> str | None:
+    """A resource's domain and name must each be near, or one would make up for the other."""
+
+    def is_near(other: str) -> bool:
+        parts = zip(name.split("/")[::-1], other.split("/")[::-1], strict=False)
+        return all(nearest(given, [part]) for given, part in parts)
+
+    return nearest(name, filter(is_near, known))
+
+
+def instead(name: str, known: Sequence[str], if_none: str = "They have none.") -> str:
+    if found := meant(name, known):
+        return f"Did you mean {found}?"
+    return f"Use one of {listed(known, 20)}." if known else if_none

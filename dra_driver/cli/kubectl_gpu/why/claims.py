@@ -32,7 +32,7 @@ def lacking(facts: Facts) -> Cause | None:
     for entry in pod.spec.resource_claims:
         if (template := entry.resource_claim_template_name) and entry.name not in made:
             return _not_made(facts, template)
-    if any(words in facts.verdict for words in _QUOTA):
+    if any(words in facts.verdict for words in (*_QUOTA, "create claim for extended resources")):
         return refusal(Why.ClaimNotCreated, "the claim for its limits", facts.verdict)
     named = {each.resource_claim_name for each in pod.spec.resource_claims}
     for key in pod.claim_keys if facts.has(Source.CLAIMS) else ():

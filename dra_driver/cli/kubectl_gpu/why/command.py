@@ -11,7 +11,7 @@ from dra_driver.cli.kubectl_gpu.why.explain import explain
 from dra_driver.cli.kubectl_gpu.why.facts import Source
 from dra_driver.cli.kubectl_gpu.why.reading import Reader
 from dra_driver.cluster.api import CORE, Api
-from dra_driver.errors import PluginError, quoted
+from dra_driver.errors import PluginError, listed, quoted
 from dra_driver.scheduling.objects import Pod
 
 _APPS = "/apis/apps/v1"
@@ -55,7 +55,7 @@ def main(api: Api, namespace: str, arguments: argparse.Namespace) -> int:
         (subject, explain(reader.facts(subject))) if isinstance(subject, Pod) else (None, subject)
     )
     unread = [each for each in Source if each in reader.unread]
-    lacking = f"You may not read {', '.join(unread)}, so there may be more to it." if unread else ""
+    lacking = f"You may not read {listed(unread, 2)}, so there may be more to it." if unread else ""
     answer = Answer(
         namespace,
         pod.metadata.name if pod else None,

@@ -1,18 +1,19 @@
 """All that was read about one pod, and what could not be."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from enum import StrEnum
 
-import msgspec
-
+from dra_driver.cli.kubectl_gpu.lists import Event
 from dra_driver.cluster.api import Json
-from dra_driver.scheduling.cluster import Cluster
-from dra_driver.scheduling.objects import Fields, Pod
+from dra_driver.scheduling.cluster import IMPLICIT_RESOURCE, Cluster
+from dra_driver.scheduling.objects import Pod
+from dra_driver.scheduling.room import amount
 
 NO_DEVICES = "cannot allocate all claims"
+GPU_RESOURCES = "nvidia.com/", IMPLICIT_RESOURCE
 
 _MAX_WORDS = 700
 # What follows is about the scheduler's own preemption, which never frees a device.
@@ -32,29 +33,6 @@ class Source(StrEnum):
     NODE_EVENTS = "nodes' events"
     ALL_CLAIMS = "other namespaces' resourceclaims"
     ALL_PODS = "other namespaces' pods"
-
-
-class Subject(Fields):
-    name: str = ""
-
-
-class _Series(Fields):
-    last_observed_time: datetime | None = None
-
-
-class Event(Fields):
-    reason: str = ""
-    message: str = ""
-    type: str = "Warning"
-    involved_object: Subject = msgspec.field(default_factory=Subject)
-    last_timestamp: datetime | None = None
-    event_time: datetime | None = None
-    series: _Series = msgspec.field(default_factory=_Series)
-
-    @property
-    def time(self) -> datetime:
-        last = self.series.last_observed_time or self.last_timestamp or self.event_time
-        return last or datetime.min.replace(tzinfo=UTC)
 
 
 @dataclass(frozen=True)
@@ -99,6 +77,22 @@ class Facts:
         return says(
             f"An event of {event.involved_object.name}, which may be outdated,", event.message
         )
+
+
+def limits(pod: Pod) -> dict[str, int]:
+    """The extended resources, added up over its containers."""
+    asked = Counter[str]()
+    for container in pod.spec.init_containers + pod.spec.containers:
+        requests = container.resources.requests
+        asked += Counter({name: amount(requests[name]) for name in requests if "/" in name})
+    return asked
+
+
+def unclaimed_limits(pod: Pod) -> list[str]:
+    """Those for GPUs for which the scheduler has made no claim."""
+    status = pod.status.extended_resource_claim_status
+    claimed = {each.resource_name for each in status.request_mappings} if status else set()
+    return [name for name in limits(pod) if name.startswith(GPU_RESOURCES) and name not in claimed]
 
 
 def latest(events: Sequence[Event], *reasons: str) -> Event | None:

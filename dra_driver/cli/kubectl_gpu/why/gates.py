@@ -1,11 +1,16 @@
 """Signs of a feature gate that is off. The API server then drops the gate's fields in silence."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 import msgspec
 
 from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why
 from dra_driver.cluster.api import Json
+
+MULTIPLE = re.compile(r"\.x\d+\b")
+"""In the name of a class or resource that `keepTogether` makes."""
+MULTIPLES_NEED = "Multiples are published only with the feature gate DRAPartitionableDevices."
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _GATES = {"capacity": "DRAConsumableCapacity", "adminAccess": "DRAAdminAccess"}

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import astuple, replace
 
-from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why
+from dra_driver.cli.kubectl_gpu.why import gates
+from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why, instead
 from dra_driver.cli.kubectl_gpu.why.facts import Facts
 from dra_driver.cli.kubectl_gpu.why.trial import Trial, every_claim, is_ours
 from dra_driver.config import quantity
-from dra_driver.config.strict import nearest
 from dra_driver.errors import listed, quoted
 from dra_driver.scheduling.allocator import MAX_DEVICES_PER_CLAIM
 from dra_driver.scheduling.objects import Toleration
@@ -92,6 +92,14 @@ def _empty_class(trial: Trial, name: str) -> Cause:
     classes = [key for key, each in trial.facts.cluster.classes.items() if is_ours(each)]
     allocators = trial.allocators.values()
     offered = [key for key in classes if any(a.selected(Choice(key)) for a in allocators)]
+    is_multiple = gates.MULTIPLE.search(name) and gates.MULTIPLE.sub("", name) in offered
+    if is_multiple and not any(each.pool.counters for each in allocators):
+        return Cause(
+            Why.FeatureGateOff,
+            f"Nodes publish single slices, but none of {name}. {gates.MULTIPLES_NEED}",
+            "If it is off, have it switched on and the plugin restarted. Or ask for the slices in "
+            "a claim with a constraint on parentUUID.",
+        ).noting(trial.facts.node_reported("PartitionableDevicesOff"))
     return Cause(
         Why.ClassHasNoDevices,
         f"No node publishes a device of the class {name}. A GPU that is sliced or in MIG mode is "
@@ -107,7 +115,7 @@ def _of_capacity(choice: Choice, devices: Sequence[Device]) -> Cause:
         if not (offers := [c for each in devices if (c := each.capacity.get(unqualified(key)))]):
             known = sorted({each for device in devices for each in device.capacity})
             what = f"No device of {name} has the capacity {key}."
-            return Cause(Why.NoSuchCapacity, what, _instead(unqualified(key), known))
+            return Cause(Why.NoSuchCapacity, what, instead(unqualified(key), known))
         if amount(asked) > (most := max(map(_largest_share, offers))):
             what = f"It asks for {asked} of {key}, and no device of {name} gives one request more"
             return Cause(Why.TooLarge, f"{what} than {quantity.show(most)}.", _ASK_LESS)
@@ -119,7 +127,7 @@ def _of_constraints(attributes: Sequence[str], devices: Sequence[Device]) -> Cau
         if not any(each.attribute(name) for each in devices):
             known = sorted({each for device in devices for each in device.attributes})
             what = f"A constraint is on {name}, which none of the devices that it asks for has."
-            return Cause(Why.NoSuchAttribute, what, _instead(unqualified(name), known))
+            return Cause(Why.NoSuchAttribute, what, instead(unqualified(name), known))
     return Cause(
         Why.TooLarge,
         f"No node has enough devices that meet the constraint on {listed(attributes)}, even when "
@@ -140,7 +148,7 @@ def _values(expression: str, devices: Sequence[Device]) -> Iterable[str]:
 def _absent(expression: str, fields: Collection[str]) -> Iterable[str]:
     for name in dict.fromkeys(_FIELD.findall(expression)):
         if name not in fields:
-            yield f"None has {name}. {_instead(name, sorted(fields))}"
+            yield f"None has {name}. {instead(name, sorted(fields))}"
 
 
 def _by_field(devices: Iterable[Device]) -> dict[str, dict[str, None]]:
@@ -153,11 +161,6 @@ def _by_field(devices: Iterable[Device]) -> dict[str, dict[str, None]]:
         for key, capacity in device.capacity.items():
             values[key][capacity.value] = None
     return values
-
-
-def _instead(name: str, known: Sequence[str]) -> str:
-    meant = nearest(name, known)
-    return f"Did you mean {meant}?" if meant else f"They have {listed(known, 20) or 'none'}."
 
 
 def _largest_share(capacity: Capacity) -> int:

@@ -1,25 +1,24 @@
 """Reads what the user may. The whole cluster is listed only for a pod that has no node."""
 
 from collections.abc import Callable, Iterable
-from http import HTTPStatus
 from typing import TypeVar
 
 import msgspec
 
 from dra_driver.cli.kubectl_gpu import lists
-from dra_driver.cli.kubectl_gpu.why.facts import Event, Facts, Source
-from dra_driver.cluster.api import CORE, RESOURCE, Api, ApiRefusal, Json, path
-from dra_driver.plan.allocation import DRIVER_NAME
+from dra_driver.cli.kubectl_gpu.lists import Event
+from dra_driver.cli.kubectl_gpu.why.claims import is_for_limits
+from dra_driver.cli.kubectl_gpu.why.facts import Facts, Source, unclaimed_limits
+from dra_driver.cluster.api import CORE, RESOURCE, Api, Json, path
 from dra_driver.scheduling import pools
 from dra_driver.scheduling.cluster import Cluster
-from dra_driver.scheduling.objects import Object, Pod
+from dra_driver.scheduling.objects import Node, Object, Pod
 from dra_driver.scheduling.resources import DeviceClass, ResourceClaim
 
 Found = TypeVar("Found")
 Named = TypeVar("Named", bound=Object)
 
 _FINISHED = {"fieldSelector": "status.phase!=Pending,status.phase!=Running"}
-_OF_NODES = {"fieldSelector": f"involvedObject.kind=Node,source={DRIVER_NAME}"}
 
 
 class Reader:
@@ -28,12 +27,7 @@ class Reader:
         self.unread: set[Source] = set()
 
     def get(self, group: str, resource: str, name: str) -> Json | None:
-        try:
-            return self._api.request("GET", self._own(group, resource, name))
-        except ApiRefusal as refusal:
-            if refusal.status != HTTPStatus.NOT_FOUND:
-                raise
-            return None
+        return self._api.get(self._own(group, resource, name))
 
     def pods(self, label_selector: str) -> list[Pod]:
         query = {"labelSelector": label_selector}
@@ -55,9 +49,13 @@ class Reader:
         is_waiting = not (pod.spec.node_name or pod.is_deleted or pod.has_finished)
         return Facts(
             pod,
-            self._whole_cluster(own) if is_waiting else Cluster({}, [], own, {}, {}),
+            self._whole_cluster(own)
+            if is_waiting
+            else Cluster(self._node_of(pod), [], own, {}, {}),
             self.events(pod),
-            self._node_events() if is_waiting else [],
+            self._try(Source.NODE_EVENTS, lambda: lists.node_events(self._api, None))
+            if is_waiting
+            else [],
             {each["metadata"]["name"] for each in templates},
             templates + claims,
             frozenset(self.unread),
@@ -74,7 +72,9 @@ class Reader:
         claims = self._try(Source.ALL_CLAIMS, lambda: lists.claims(api))
         if Source.ALL_CLAIMS in self.unread:
             claims = self._try(Source.CLAIMS, lambda: lists.claims(api, self._namespace))
-        finished = self._try(Source.ALL_PODS, lambda: self._finished(path(CORE, "pods")))
+        finished = []
+        if any(map(is_for_limits, claims)):  # Only those outlast their pod.
+            finished = self._try(Source.ALL_PODS, lambda: self._finished(path(CORE, "pods")))
         if Source.ALL_PODS in self.unread:
             finished = self._try(Source.ALL_PODS, lambda: self._finished(self._own(CORE, "pods")))
         offered = pools.by_node(slices, rules)
@@ -86,9 +86,13 @@ class Reader:
             pod for pod in pods if pod.has_finished and pod.status.extended_resource_claim_status
         )
 
-    def _node_events(self) -> list[Event]:
-        url = path(CORE, "namespaces", "default", "events")
-        return self._try(Source.NODE_EVENTS, lambda: self._api.items(url, Event, _OF_NODES))
+    def _node_of(self, pod: Pod) -> dict[str, Node]:
+        """Only to see whether a device plugin serves the pod."""
+        if not (pod.spec.node_name and unclaimed_limits(pod)):
+            return {}
+        url = path(CORE, "nodes", pod.spec.node_name)
+        found = self._try(Source.NODES, lambda: filter(None, [self._api.get(url)]))
+        return _by_key(msgspec.convert(found, list[Node]))
 
     def _existing(self, resource: str, names: list[str]) -> Iterable[Json]:
         return filter(None, (self.get(RESOURCE, resource, name) for name in names if name))

@@ -6,12 +6,12 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from dra_driver.cli.kubectl_gpu.why import claims, misfits, out_of_service
+from dra_driver.cli.kubectl_gpu.why import claims, gates, misfits, out_of_service
 from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why
-from dra_driver.cli.kubectl_gpu.why.facts import NO_DEVICES, Facts, Source
+from dra_driver.cli.kubectl_gpu.why.facts import NO_DEVICES, Facts, Source, limits
 from dra_driver.cli.kubectl_gpu.why.trial import Fit, Ignored, Trial, every_claim, no_claim
 from dra_driver.config import quantity
-from dra_driver.errors import listed
+from dra_driver.errors import listed, quoted
 from dra_driver.plan.allocation import DRIVER_NAME
 from dra_driver.scheduling.resources import Choice, ResourceClaim
 from dra_driver.scheduling.room import amount
@@ -38,7 +38,7 @@ def explain(trial: Trial) -> Cause:
             or _closed_node(trial, no_claim)
             or _closed_node(trial, every_claim)
             or out_of_service.explain(trial, list(trial.closed), every_claim)
-            or misfits.explain(trial).noting(out_of_service.not_counted(trial))
+            or out_of_service.in_doubt(trial, misfits.explain(trial))
         )
     elif not facts.has(Source.ALL_CLAIMS):
         cause = unseen(facts, f"{idle.node} has such devices.")
@@ -56,7 +56,10 @@ def explain(trial: Trial) -> Cause:
 
 def unseen(facts: Facts, known: str) -> Cause:
     """For a user who cannot see what is offered, or what others hold."""
-    cause = Cause(Why.Unknown, facts.scheduler_says).noting(known)
+    asked = _asked(facts)
+    cause = Cause(Why.Unknown, asked and f"It asks for {asked}.").noting(
+        facts.scheduler_says, known, gates.MULTIPLES_NEED if gates.MULTIPLE.search(asked) else ""
+    )
     if {NO_DEVICES, _TIMED_OUT} & {*facts.objections}:
         guess = "They are probably" if known else "No device matches, or all that do are"
         cause = cause.noting(f"{guess} taken or out of service.")
@@ -73,6 +76,20 @@ def unseen(facts: Facts, known: str) -> Cause:
     if stuck := list(filter(claims.is_stuck, facts.cluster.claims.values())):
         return cause.noting(claims.stuck(stuck).what)._replace(fix=claims.stuck(stuck).fix)
     return cause
+
+
+def _asked(facts: Facts) -> str:
+    def described(choice: Choice) -> str:
+        count = "all" if choice.allocation_mode == "All" else choice.count
+        terms = [f"{size} of {name}" for name, size in choice.capacity.requests.items()]
+        terms += [quoted(each.cel.expression) for each in choice.selectors]
+        return " with ".join(
+            filter(None, [f"{count} of {choice.device_class_name}", listed(terms)])
+        )
+
+    own = (each for each in facts.cluster.claims_of(facts.pod) if not claims.is_for_limits(each))
+    asked = [" or ".join(map(described, r.choices)) for c in own for r in c.spec.devices.requests]
+    return listed(asked + [f"{count} of {name}" for name, count in limits(facts.pod).items()])
 
 
 def _nothing_published(trial: Trial) -> Cause:

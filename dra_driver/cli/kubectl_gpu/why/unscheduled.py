@@ -6,10 +6,17 @@ import re
 from msgspec.structs import replace
 
 from dra_driver.cli.kubectl_gpu.why import claims, gates, misfits, shortage
-from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why
-from dra_driver.cli.kubectl_gpu.why.facts import NO_DEVICES, Facts, Source, latest, says
+from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why, instead, meant
+from dra_driver.cli.kubectl_gpu.why.facts import (
+    GPU_RESOURCES,
+    NO_DEVICES,
+    Facts,
+    Source,
+    latest,
+    limits,
+    says,
+)
 from dra_driver.cli.kubectl_gpu.why.trial import Trial, is_ours
-from dra_driver.config.strict import nearest
 from dra_driver.errors import listed
 from dra_driver.scheduling import holds
 from dra_driver.scheduling.cluster import IMPLICIT_RESOURCE
@@ -18,6 +25,7 @@ from dra_driver.scheduling.room import amount
 from dra_driver.scheduling.selectors import SelectorError, Undecided
 
 _MISSING_CLASS = re.compile(r"device class (\S+) does not exist")
+_NO_CLASS = "This driver has no class at all: install its chart."
 _PREEMPTION_EVENTS = "Preempting", "PreemptionNotPossible", "PreemptionFailed"
 
 
@@ -65,12 +73,16 @@ def _missing_class(facts: Facts) -> Cause | None:
     if facts.has(Source.CLASSES):
         requests = (each for claim in facts.cluster.wanted_by(facts.pod) for each in claim.requests)
         names += [choice.device_class_name for each in requests for choice in each.choices]
-        implicit = (each for each in _limits(facts) if each.startswith(IMPLICIT_RESOURCE))
+        implicit = (each for each in limits(facts.pod) if each.startswith(IMPLICIT_RESOURCE))
         names += [each.removeprefix(IMPLICIT_RESOURCE) for each in implicit]
     if (name := next((each for each in names if each not in classes), None)) is None:
         return None
     ours = [key for key, each in classes.items() if is_ours(each)]
-    fix = _instead(name, ours) if facts.has(Source.CLASSES) else "Ask which classes there are."
+    fix = (
+        instead(name, ours, _NO_CLASS)
+        if facts.has(Source.CLASSES)
+        else "Ask which classes there are."
+    )
     return Cause(Why.NoSuchClass, f"It asks for the DeviceClass {name}, which does not exist.", fix)
 
 
@@ -79,23 +91,16 @@ def _unserved_resource(facts: Facts) -> Cause | None:
     classes, nodes = facts.cluster.classes.values(), facts.cluster.nodes.values()
     served = [name for each in classes if (name := each.spec.extended_resource_name)]
     unseen = "" if facts.has(Source.NODES) else "That holds it up unless a device plugin offers it."
-    for name in _limits(facts) if facts.has(Source.CLASSES) else ():
-        is_for_gpus = name.startswith(("nvidia.com/", IMPLICIT_RESOURCE)) or nearest(name, served)
+    for name in limits(facts.pod) if facts.has(Source.CLASSES) else ():
+        is_for_gpus = name.startswith(GPU_RESOURCES) or meant(name, served)
         if not is_for_gpus or any(amount(n.status.allocatable.get(name, "0")) for n in nodes):
             continue
         if not served and any(map(is_ours, classes)):
             return gates.no_extended_resources(name).noting(unseen)
         if name not in facts.cluster.classes_by_resource():
             what = f"It asks for {name} through limits, which no DeviceClass offers."
-            return Cause(Why.NoSuchResource, what, _instead(name, served)).noting(unseen)
+            return Cause(Why.NoSuchResource, what, instead(name, served, _NO_CLASS)).noting(unseen)
     return None
-
-
-def _instead(name: str, known: list[str]) -> str:
-    if not known:
-        return "This driver has no class at all: install its chart."
-    meant = nearest(name, known)
-    return f"Did you mean {meant}?" if meant else f"Use one of {listed(known, 10)}."
 
 
 def _by_devices(facts: Facts) -> Cause:
@@ -103,7 +108,7 @@ def _by_devices(facts: Facts) -> Cause:
     if "CEL runtime error" in facts.verdict:
         what = f"A selector cannot be evaluated for some device. {facts.scheduler_says}"
         return misfits.failing_selector(facts, what)
-    if not (pod.spec.resource_claims or _limits(facts)):
+    if not (pod.spec.resource_claims or limits(facts.pod)):
         return Cause(Why.NotAboutGPUs, f"It asks for no GPU. {facts.scheduler_says}")
     if not facts.has(Source.CLAIMS, Source.CLASSES, Source.SLICES):
         return shortage.unseen(facts, "")
@@ -133,10 +138,3 @@ def _wanted(facts: Facts) -> list[DeviceClaim]:
             ]
         )
     ]
-
-
-def _limits(facts: Facts) -> list[str]:
-    """The extended resources."""
-    containers = facts.pod.spec.init_containers + facts.pod.spec.containers
-    asked = (each for container in containers for each in container.resources.requests.items())
-    return list(dict.fromkeys(name for name, text in asked if "/" in name and amount(text)))

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import msgspec
 
+from dra_driver.cli.kubectl_gpu.lists import Event
 from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why
 from dra_driver.cli.kubectl_gpu.why.claims import refusal
-from dra_driver.cli.kubectl_gpu.why.facts import Event, latest
+from dra_driver.cli.kubectl_gpu.why.facts import latest
 from dra_driver.scheduling.objects import Condition, Fields, LabelSelector, Object, Pod
 
 
