@@ -232,7 +232,13 @@ def test_a_policy_that_refuses_the_claim_for_limits_is_passed_on_to_any_user():
     ],
 )
 def test_only_a_typo_of_a_resource_is_corrected(resource, reason, is_typo):
-    assert ("Did you mean" in told(facts(spec=limited(resource)), reason).fix) == is_typo
+    given = facts(spec=limited(resource))
+    large = device_class("large", "slice", extendedResourceName="nvidia.com/gpu-10gb")
+    cluster = dataclasses.replace(given.cluster, classes=CLASSES | {"large": large})
+
+    cause = told(dataclasses.replace(given, cluster=cluster), reason)
+
+    assert ("Did you mean" in cause.fix) == is_typo
 
 
 def test_a_multiple_that_is_not_published_is_told_of_its_gate():
