@@ -11,13 +11,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dra_driver.config import quantity
 from dra_driver.plan import device_names
 from dra_driver.plan.allocation import DRIVER_NAME
 from dra_driver.scheduling import cordons
 from dra_driver.scheduling.objects import Taint, untolerated
 from dra_driver.scheduling.pools import Pool
 from dra_driver.scheduling.resources import Device, DeviceStatus, ResourceClaim, Result
-from dra_driver.scheduling.room import amount
 
 UUID = re.compile(r"(GPU|MIG)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 FAULT_TAINTS = {f"{DRIVER_NAME}/{kind}" for kind in ("xid", "ecc", "needs-reset", "gpu-lost")}
@@ -65,7 +65,7 @@ class Holding(NamedTuple):
 
     def reported_bytes(self, name: str) -> int | None:
         with contextlib.suppress(ValueError):
-            return amount(self.reported(name))
+            return quantity.parse(self.reported(name))
         return None
 
 
