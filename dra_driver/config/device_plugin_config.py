@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from dra_driver.config.findings import FieldPath, Finding, spell
+from dra_driver.config.mig_strategy import Given
 from dra_driver.config.node_config import Mode, NodeConfig, Profile, with_profiles
 from dra_driver.config.strict import decode, is_typo_of
 from dra_driver.errors import quoted
@@ -16,8 +17,10 @@ _GPU_NAMES = (_GPU, "gpu")
 _PROFILE = "shared"
 # Each is a device in a ResourceSlice, which the scheduler looks at for every pod.
 _MAX_REPLICAS = 1024
+# It is in no struct, as no value of it is an error. config_file.py reads it.
+MIG_STRATEGY = ("flags", "migStrategy")
 _KEYS = (
-    *("version", "flags", "nvidiaDriverRoot"),
+    *("version", "flags", "nvidiaDriverRoot", "migStrategy"),
     *("sharing", "mps", "timeSlicing", "resources", "renameByDefault"),
 )
 
@@ -56,6 +59,7 @@ class OperatorConfig(NamedTuple):
     driver_root: str | None = None
     findings: Sequence[Finding] = ()
     """None of them is an error."""
+    mig_strategy: Given | None = None
 
     @property
     def warnings(self) -> list[Finding]:
@@ -68,7 +72,8 @@ class OperatorConfig(NamedTuple):
 
 def decode_device_plugin_config(document: object) -> OperatorConfig:
     file = decode(document, DevicePluginConfig, _errors)
-    ignored = list(_unread_keys(document, msgspec.to_builtins(file), ()))
+    unread = _unread_keys(document, msgspec.to_builtins(file), ())
+    ignored = [path for path in unread if path != MIG_STRATEGY]
     findings = [warning for path in ignored for warning in _about_unread(path)]
     profiles = []
     for path, resource, mode, renamed in _resources(file):

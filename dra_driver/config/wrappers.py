@@ -3,9 +3,10 @@
 The chart's `_config.tpl` does the same, and tests/config/test_agreement.py checks that they agree.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from dra_driver.config import mig_strategy
 from dra_driver.config.documents import at, parse_documents
 from dra_driver.config.findings import FieldPath, Finding
 from dra_driver.config.strict import InvalidConfig, InvalidFields, choose_from
@@ -15,6 +16,9 @@ USE_NODE_LABELS = "For nodes that differ, write a NodeConfig whose profiles sele
 _MAX_PATH = 8
 _MAX_CONFIGS = 100
 _MAX_LISTED = 10
+_CONFIG_KEYS = {"apiVersion", "kind", "profiles", "version", "flags", "sharing", "mig-configs"}
+# In the values of the device plugin's chart or of ours, and in the GPU Operator's.
+_MIG_STRATEGY_KEYS = [("migStrategy",), ("mig", "strategy")]
 
 
 class Found(NamedTuple):
@@ -22,6 +26,8 @@ class Found(NamedTuple):
     document: object
     """None if it is empty."""
     is_used: bool = True
+    mig_strategies: Sequence[mig_strategy.Given] = ()
+    """Those of the values around it, from the outside in."""
 
 
 def is_device_plugin_config(document: object) -> bool:
@@ -32,7 +38,7 @@ def is_device_plugin_config(document: object) -> bool:
 
 
 def is_wrapper(document: object) -> bool:
-    return _inner_key(document) is not None or _entries_key(document) is not None
+    return bool(_inner_key(document) or _entries_key(document) or _mig_strategies(document, ()))
 
 
 def only_document(documents: list[Any], path: FieldPath = ()) -> object:
@@ -55,12 +61,21 @@ def find_configs(document: object) -> Iterator[Found]:
 def _find(document: object, path: FieldPath) -> Iterator[Found]:
     if len(path) > _MAX_PATH:
         raise InvalidFields(Finding(path, "is wrapped too many times.", "Pass the config itself."))
+    strategies = _mig_strategies(document, path)
     if inner := _inner_key(document):
-        yield from _find_embedded(at(document, *inner), (*path, *inner))
+        for found in _find_embedded(at(document, *inner), (*path, *inner)):
+            yield found._replace(mig_strategies=[*strategies, *found.mig_strategies])
     elif key := _entries_key(document):
         yield from _find_entries(document, key, path)
+    elif strategies:  # Values with no config.
+        yield Found(path, None, mig_strategies=strategies)
     else:
         yield Found(path, document or None)
+
+
+def _mig_strategies(document: object, path: FieldPath) -> list[mig_strategy.Given]:
+    is_values = isinstance(document, dict) and document.keys().isdisjoint(_CONFIG_KEYS)
+    return mig_strategy.given_in(document, path, *_MIG_STRATEGY_KEYS) if is_values else []
 
 
 def _inner_key(document: object) -> FieldPath | None:

@@ -414,7 +414,7 @@ class TestDevicePluginConfigBesideMig:
         assert plugin.devices()[device]["attributes"]["sharing"] == {"string": "Pooled"}
         classes = namespace.list("deviceclasses")
         assert [c["spec"].get("extendedResourceName") for c in classes].count("nvidia.com/gpu") == 1
-        assert "flags.migStrategy" in plugin.logs(lines=-1)
+        assert "flags.migStrategy" not in plugin.logs(lines=-1)
 
     def test_two_mig_devices_of_one_gpu_each_run_their_own_mps(self, cluster, namespace, driver):
         template, first = example("mig")

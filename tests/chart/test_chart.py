@@ -249,6 +249,13 @@ def test_notes_say_where_the_cap_on_shares_does_not_hold(notes):
     assert warnings == ["admission.maxShare does not cover gpu-half.gpu.nvidia.com"]
 
 
+def test_notes_name_mig_values_that_have_no_effect(notes):
+    text = notes("--set=migProfiles={1g.31gb},featureGates.DynamicMig=true")
+
+    assert "migProfiles is ignored, as migStrategy is none" in text
+    assert "featureGates.DynamicMig is ignored. Did you mean DynamicMIG?" in text
+
+
 def test_notes_say_that_an_empty_config_is_empty(notes):
     assert "config is empty" in notes("--set-string=config=")
     assert "config is empty" in notes("--set-string=config=# later")
@@ -284,6 +291,8 @@ def test_nothing_is_installed_with_gpus_switched_off():
         ("kubeletPlugin.metrics.gpuHttpEndpoint=localhost", "gpuHttpEndpoint"),
         ("monitoring.serviceMonitor.enabled=true,kubeletPlugin.metrics.enabled=false", "metrics"),
         ("logFormat=yaml", "logFormat"),
+        ("migStrategy=mixd", "migStrategy"),
+        ("migProfiles={mig-1g.10gb.me}", "migProfiles"),
         ("serviceAccount.create=false", "serviceAccount.name"),
     ],
 )

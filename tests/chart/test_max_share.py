@@ -29,7 +29,8 @@ def memory(amount, device_class=DRIVER, name="memory", **fields):
 @pytest.fixture(scope="module")
 def slices(admission):
     config = f"--set-json=config={json.dumps(PROFILES)}"
-    return admission.install("max-share", CAP, config, caught=claim(memory("5Gi")))
+    mixed = "--set=migStrategy=mixed"
+    return admission.install("max-share", CAP, config, mixed, caught=claim(memory("5Gi")))
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +72,17 @@ def test_a_claim_over_the_cap_is_refused_with_its_total(slices, requests, mib):
         assert "at most 4Gi" in refusal
 
 
+@pytest.mark.parametrize(("name", "is_refused"), [("gpu", True), ("other", False)])
+def test_the_class_of_mig_strategy_single_counts_as_what_has_nvidia_com_gpu(
+    admission, name, is_refused
+):
+    config = f"--set-json=config={json.dumps(node_config({'name': name, 'size': '5Gi'}))}"
+    values = CAP, config, "--set=migStrategy=single"
+    policy = admission.install("max-share", *values, caught=claim(memory("5Gi")))
+
+    assert bool(policy.dry_run(claim(asking(f"single.mig.{DRIVER}"))).refusal) == is_refused
+
+
 def test_an_amount_too_large_to_count_is_refused(slices):
     assert slices.dry_run(claim(memory("1e90", count=2**62))).is_by_policy
 
@@ -86,6 +98,7 @@ def test_an_amount_too_large_to_count_is_refused(slices):
         [asking("mig.nvidia.com"), asking(f"vfio.{DRIVER}")],
         [asking(f"small.x2.{DRIVER}")],
         [asking(HALF)],
+        [asking(f"mig-1g.10gb.{DRIVER}", count=7)],
         [memory("1Ti", "nic.example.com")],
         [[asking("nic.example.com", {f"lane{n}": 1 for n in range(50)})] * 8] * 32,
     ],

@@ -90,7 +90,7 @@ def test_alerts_and_dashboard_use_only_metrics_and_labels_that_the_plugin_serves
     with socket.create_server(("127.0.0.1", 0)) as unused:
         address = f"127.0.0.1:{unused.getsockname()[1]}"
     rig = make_rig()
-    configure(rig, {"flags": {"migStrategy": "none"}})  # Ignored, so the node has a problem.
+    configure(rig, {"flags": {"failOnInitError": True}})  # Ignored: the node has a problem.
     rig.start(f"--http-endpoint={address}", "--budgets-mode=Enforce")
     rig.prepared("gpu-0", mps_options(maxMemory="4Gi"))
 

@@ -15,14 +15,16 @@ SMALL = {"name": "small", "size": "2Gi"}
 class Release:
     def __init__(self, api):
         self._api, self.name = api, f"dra-driver-{uuid.uuid4().hex[:8]}"
+        notes = {f"meta.helm.sh/release-{key}": self.name for key in ("name", "namespace")}
+        self.ownership = {"labels": {"app.kubernetes.io/managed-by": "Helm"}, "annotations": notes}
 
     def helm(self, command, *args):
         where = (f"--kubeconfig={self._api.server.kubeconfig}", f"--namespace={self.name}")
         return succeed("helm", command, self.name, *args, *where)
 
-    def try_upgrade(self, config):
-        value = f"--set-json=config={json.dumps(config)}"
-        return json.loads(self.helm("upgrade", CHART, value, "--dry-run=server", "--output=json"))
+    def try_upgrade(self, config, *more):
+        values = f"--set-json=config={json.dumps(config)}", *more
+        return json.loads(self.helm("upgrade", CHART, *values, "--dry-run=server", "--output=json"))
 
     def create(self, version, kind, name, metadata=None, **fields):
         metadata = {"name": name, "namespace": self.name} | (metadata or {})
@@ -87,6 +89,34 @@ def test_notes_name_who_asks_for_a_class_that_goes_or_changes(release):
     assert "WARNING" not in notes(SMALL | {"size": "2048Mi"}, {"name": "new", "count": 2})
 
 
+def test_a_change_of_mig_strategy_names_its_users_and_spares_classes_of_the_operator(release, api):
+    def mig_class(name, profile, **metadata):
+        spec = {"extendedResourceName": f"nvidia.com/mig-{profile}"}
+        return release.create("resource.k8s.io/v1", "DeviceClass", name, metadata, spec=spec)
+
+    classes = [
+        mig_class("mig-1g.5gb.gpu.nvidia.com", "1g.5gb", **release.ownership),
+        mig_class("mig-2g.10gb.gpu.nvidia.com", "other"),
+        mig_class("large.example.com", "7g.40gb"),
+    ]
+    release.add_pod("on-mig", limits={"nvidia.com/mig-1g.5gb": 1})
+    try:
+        single, mixed = (
+            release.try_upgrade(node_config(SMALL), f"--set=migStrategy={each}")
+            for each in ("single", "mixed")
+        )
+    finally:
+        kubectl(api, "delete", objects=classes)
+
+    notes = single["info"]["notes"]
+    assert "gpu.nvidia.com changes its extended resource from nvidia.com/gpu to none" in notes
+    assert "removes 1 of the classes" in notes
+    assert f"  - Pod {release.name}/on-mig" in notes
+    assert "removes" not in mixed["info"]["notes"]
+    assert "as the DeviceClass large.example.com has" in mixed["info"]["notes"]
+    assert [each in mixed["manifest"] for each in ("1g.5gb'", "2g.10gb'", "7g.40gb'")] == [1, 0, 0]
+
+
 @pytest.mark.parametrize(
     "resource", ["gpu", "example.com/gpu-", "kubernetes.io/gpu", "requests.example.com/gpu"]
 )
@@ -106,13 +136,7 @@ def test_the_config_map_of_an_earlier_chart_stays_as_it_is_while_a_pod_mounts_it
         return {each["metadata"]["name"]: each["data"] for each in every("ConfigMap", objects)}
 
     data = {"config.yaml": "# The old one.\nversion: v1\n"}
-    owned = {
-        "labels": {"app.kubernetes.io/managed-by": "Helm"},
-        "annotations": {
-            f"meta.helm.sh/release-{key}": release.name for key in ("name", "namespace")
-        },
-    }
-    release.create("v1", "ConfigMap", release.name, owned, data=data)
+    release.create("v1", "ConfigMap", release.name, release.ownership, data=data)
     assert config_maps() == {}
 
     release.add_plugin_pod(volumes=[{"name": "config", "configMap": {"name": release.name}}])

@@ -160,7 +160,7 @@ KEYS = [
     *("select", "indexes", "nodeLabels", "profiles", "serverAllowance", "maxShmSize", "kind"),
     *("maxSharesPerGpu", "version", "flags", "sharing", "mps", "resources", "renameByDefault"),
     *("config", "default", "map", "data", "apiVersion", "other"),
-    *("sizes", "placement", "keepTogether"),
+    *("sizes", "placement", "keepTogether", "migStrategy", "mig"),
 ]
 
 
@@ -217,6 +217,45 @@ def test_all_agree_on_spoiled_files(tmp_path):
             assert (by_validate.errors, by_chart["errors"]) == (0, []), text
             assert [p.get("name") for p in by_chart["profiles"]] == [p.name for p in profiles]
     assert 100 < accepted < 700
+
+
+def flags(strategy):
+    return f"flags: {{migStrategy: {strategy}}}"
+
+
+# A file, its migStrategy, and the key that is warned of.
+MIG_STRATEGIES = [
+    (flags("none"), "none", None),
+    (flags("''"), None, None),
+    (flags("mixed"), "mixed", None),
+    *((flags(bad), None, "flags.migStrategy") for bad in ("Mixed", "no", "0", "[single]", "{}")),
+    (f"{{kind: ConfigMap, data: {{a: '{flags('single')}'}}}}", "single", None),
+    (
+        f"config: {{default: b, map: {{a: '{flags('x')}', b: '{flags('mixed')}'}}}}",
+        "mixed",
+        "map.a",
+    ),
+    (f"devicePlugin: {{config: {{data: {{a: '{flags('mixed')}'}}}}}}", "mixed", None),
+    ("migStrategy: mixed", "mixed", None),
+    ("{migStrategy: mixed, config: {name: '', map: {}}}", "mixed", None),
+    (f"{{migStrategy: single, config: {{map: {{a: '{flags('mixed')}'}}}}}}", "single", None),
+    (f"{{migStrategy: mixd, config: {{{flags('single')}}}}}", "single", "migStrategy"),
+    ("{mig: {strategy: single}, driver: {enabled: false}}", "single", None),
+    (f"{{mig: {{strategy: none}}, devicePlugin: {{config: '{flags('mixed')}'}}}}", "none", None),
+    ("{version: v1, mig: {strategy: mixed}}", None, None),
+]
+
+
+def test_all_find_the_same_mig_strategy_and_refuse_none(tmp_path):
+    verdicts = read_by_chart([text for text, _, _ in MIG_STRATEGIES], tmp_path)
+
+    for (text, strategy, key), by_chart in zip(MIG_STRATEGIES, verdicts, strict=True):
+        config = decode_config_file(yaml.safe_load(text))
+        assert (config.mig_strategy and config.mig_strategy.value) == strategy, text
+        assert (by_chart.get("migStrategy"), by_chart["errors"]) == (strategy, []), text
+        assert [key in each for each in warnings_of(config)] == ([True] if key else []), text
+        is_misspelt = bool(key) and key.endswith("migStrategy")
+        assert [key in each for each in by_chart["warnings"]] == [True] * is_misspelt, text
 
 
 HAZARDS = [

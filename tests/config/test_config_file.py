@@ -39,7 +39,6 @@ sharing:
     ]
     assert config.driver_root == "/run/nvidia/driver"
     assert set(config.ignored_keys) == {
-        "flags.migStrategy",
         "flags.plugin",
         "sharing.mps.failRequestsGreaterThanOne",
         "sharing.mps.resources[0].devices",

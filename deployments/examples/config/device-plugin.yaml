@@ -4,7 +4,7 @@
 #     --set budgets.mode=Enforce --set-file config=deployments/examples/config/device-plugin.yaml
 version: v1
 flags:
-  migStrategy: none  # Has no effect here, which the plugin reports until you remove it.
+  migStrategy: none  # With single or mixed, limits reach MIG devices too.
 sharing:
   mps:
     resources:

@@ -17,6 +17,11 @@ maskNvidiaDriverParams: false
 config: null
 # Lets claims ask for any amount of a GPU: memory, unlimited, or a number of claims per GPU.
 consumableShares: ""
+# Which limits get MIG devices, as for the device plugin: none, single (nvidia.com/gpu) or mixed
+# (nvidia.com/mig-1g.10gb). Empty: the migStrategy in config, or else none.
+migStrategy: ""
+# Profiles for mixed beside those in files/mig-profiles.yaml, such as 1g.31gb+me.
+migProfiles: []
 
 budgets:
   # What happens to a claim that goes over its share: Report, Enforce or Burst. The last two end
@@ -80,7 +85,8 @@ monitoring:
 logVerbosity: "4"
 # json or text.
 logFormat: json
-# Logged as ignored: no feature needs a gate.
+# DynamicMIG: true creates MIG devices on demand. NVIDIA's other gates are logged as
+# ignored, as no other feature needs one.
 featureGates: {}
 
 image:

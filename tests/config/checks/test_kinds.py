@@ -118,7 +118,10 @@ def findings_in(document, is_alone=True):
         (of_kind("\uff24evice\uff23lass"), [("kind", "Did you mean DeviceClass?")]),
         (DEVICE_PLUGIN, [("sharing.mps.resources[0].replicas", "without quotes")]),
         ({"version": "v1", "sharing": {"timeslicing": {}}}, [("timeslicing", "timeSlicing?")]),
-        ({"version": "v1", "flags": {"migStrategy": "none"}}, [("migStrategy", "is ignored")]),
+        ({"version": "v1", "flags": {"mpsRoot": "/run"}}, [("mpsRoot", "is ignored")]),
+        ({"version": "v1", "flags": {"migStrategy": "mixd"}}, [("migStrategy", "mean mixed?")]),
+        ({"version": "v1", "migStrategy": "mixed"}, [("migStrategy", "in the wrong place")]),
+        ({"mig": {"strategy": "Single"}}, [("mig.strategy", "mean single?"), ("", "is empty")]),
         (
             {"kind": "ConfigMap", "data": {"any": yaml.safe_dump(DEVICE_PLUGIN)}},
             [("data.any.sharing.mps", "without quotes")],

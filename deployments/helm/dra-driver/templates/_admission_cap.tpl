@@ -7,6 +7,13 @@ devices that a claim can have. Amounts are in bytes, and as doubles they cannot 
 {{- $classes := include "dra-driver.sliceSizes" .root | fromJson }}
 {{- $largest := 0 }}
 {{- range $classes }}{{ $largest = max $largest . }}{{ end }}
+{{- $sliceless := list "vfio.gpu.nvidia.com" }}
+{{- if eq (include "dra-driver.migStrategy" .root) "single" }}
+{{- $sliceless = append $sliceless (include "dra-driver.singleClass" .) }}
+{{- end }}
+{{- range $name, $class := include "dra-driver.mixedClasses" .root | fromJson }}
+{{- if not $class.takenBy }}{{ $sliceless = append $sliceless $name }}{{ end }}
+{{- end }}
 {{- $label := "dra-driver/max-share" -}}
 {{- /* Even a binding that only warns refuses requests if its policy is broken and fails closed. */ -}}
 failurePolicy: {{ eq .admission.action "Deny" | ternary "Fail" "Ignore" }}
@@ -40,7 +47,7 @@ variables:
     expression: >-
       variables.asking.transformMap(field, a, a.request.deviceClassName in variables.sliceMib ?
         double(variables.sliceMib[a.request.deviceClassName]) * 1048576.0 :
-        a.request.deviceClassName.endsWith('.gpu.nvidia.com') && a.request.deviceClassName != 'vfio.gpu.nvidia.com' ?
+        a.request.deviceClassName.endsWith('.gpu.nvidia.com') && !(a.request.deviceClassName in {{ toJson $sliceless }}) ?
           [variables.named[field], {{ $largest }}.0 * 1048576.0].max() : variables.named[field])
   - name: shares
     expression: >-
@@ -85,6 +92,7 @@ validations:
 {{/* Each class of slices with the MiB of its largest device, as JSON. 0: that depends on the GPU. */}}
 {{- define "dra-driver.sliceSizes" -}}
 {{- $sizes := dict }}
+{{- $isSingle := eq (include "dra-driver.migStrategy" .) "single" }}
 {{- $text := .Values.config | empty | ternary "" (include "dra-driver.configFile" .) }}
 {{- range (include "dra-driver.readConfig" (dict "root" . "text" $text) | fromJson).profiles }}
   {{- if .name }}
@@ -93,6 +101,9 @@ validations:
     {{- range untilStep 1 (.keepTogether | default 1 | add1 | int) 1 }}
       {{- $class := printf "%s%s.gpu.nvidia.com" $name (eq . 1 | ternary "" (print ".x" .)) }}
       {{- $_ := set $sizes $class (max (mul (float64 $mib) .) (get $sizes $class | default 0)) }}
+    {{- end }}
+    {{- if and $isSingle (eq (.resourceName | default (print "nvidia.com/" $name)) "nvidia.com/gpu") }}
+      {{- $_ := set $sizes (include "dra-driver.singleClass" $) (get $sizes (print $name ".gpu.nvidia.com")) }}
     {{- end }}
   {{- end }}
 {{- end }}

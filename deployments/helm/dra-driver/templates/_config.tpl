@@ -7,6 +7,7 @@ A template returns only text, so these write into a dict, .found:
   warnings  the same, for the notes
   profiles  those of the config that is used, one for each of a profile's sizes, with
             lacksResource where resourceName is malformed
+  migStrategy  the outermost valid one on the way to that config, if there is one
 */}}
 
 {{/* The content of the plugin's config file. */}}
@@ -28,6 +29,9 @@ downwardAPI:
   items:
     - path: config.yaml
       fieldRef: {fieldPath: "metadata.annotations['dra-driver/config']"}
+    {{- /* Tells the plugin that the DeviceClasses which its config needs are made. */}}
+    - path: helm-chart
+      fieldRef: {fieldPath: "metadata.labels['helm.sh/chart']"}
 {{- end }}
 
 {{/* .found as JSON, for the config file .text. It never fails: the text may be an earlier one. */}}
@@ -107,8 +111,14 @@ downwardAPI:
 {{- end }}
 {{- $value := .value }}
 {{- $inner := dict "found" .found "rules" .rules "used" .used "depth" (add1 .depth) }}
+{{- if and (kindIs "map" $value) (not (pick $value "apiVersion" "kind" "profiles" "version" "flags" "sharing" "mig-configs")) }}
+  {{- include "dra-driver.readMigStrategy" (list . "migStrategy" $value.migStrategy) }}
+  {{- if kindIs "map" $value.mig }}
+  {{- include "dra-driver.readMigStrategy" (list . "mig.strategy" $value.mig.strategy) }}
+  {{- end }}
+{{- end }}
 {{- if not $value }}
-  {{- if .used }}
+  {{- if and .used (not .found.migStrategy) }}
   {{- $_ := set .found "warnings" (append .found.warnings (print .path " is empty, so no GPU is cut into slices or excluded.")) }}
   {{- end }}
 {{- else if not (kindIs "map" $value) }}
@@ -131,8 +141,25 @@ downwardAPI:
   {{- include "dra-driver.findEntries" (set . "key" "map") }}
 {{- else if not (omit $value "name" "default" "create" "data") }}
   {{- include "dra-driver.findEntries" (set . "key" "data") }}
+{{- else if .hasMigStrategy }}
+  {{- include "dra-driver.findConfig" (set . "value" dict) }}
 {{- else }}
   {{- include "dra-driver.checkNodeConfig" . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a list: the caller's dict, a key below its .path, and the key's value. Refuses nothing. */}}
+{{- define "dra-driver.readMigStrategy" -}}
+{{- $at := first . }}
+{{- $given := index . 2 }}
+{{- if and (not (kindIs "invalid" $given)) (toString $given) }}
+  {{- $_ := set $at "hasMigStrategy" true }}
+  {{- if not $at.used }}
+  {{- else if has $given (list "none" "single" "mixed") }}
+    {{- $_ := set $at.found "migStrategy" ($at.found.migStrategy | default $given) }}
+  {{- else }}
+    {{- $_ := set $at.found "warnings" (append $at.found.warnings (printf "%s.%s is %q, and is ignored. Use one of: none, single, mixed." $at.path (index . 1) (toString $given))) }}
+  {{- end }}
 {{- end }}
 {{- end }}
 

@@ -20,6 +20,7 @@
   {{- if not (regexMatch "^(/|$)" ((.value.flags | default dict).nvidiaDriverRoot | default "")) }}
     {{- include "dra-driver.refuse" (list . ".flags.nvidiaDriverRoot must be an absolute path.") }}
   {{- end }}
+  {{- include "dra-driver.readMigStrategy" (list . "flags.migStrategy" (.value.flags | default dict).migStrategy) }}
   {{- if .used }}
     {{- $_ := set .found "profiles" $profiles }}
   {{- end }}

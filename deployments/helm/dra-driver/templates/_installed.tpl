@@ -18,6 +18,17 @@ What an upgrade finds in the cluster. `helm template` and a client-side dry run 
 {{- toJson $pods }}
 {{- end }}
 
+{{/* The cluster's DeviceClasses by name, each with its resource and whether it isOurs. As JSON. */}}
+{{- define "dra-driver.installedClasses" -}}
+{{- $classes := dict }}
+{{- range (lookup "resource.k8s.io/v1" "DeviceClass" "" "").items }}
+  {{- $notes := .metadata.annotations | default dict }}
+  {{- $isOurs := and (eq (get $notes "meta.helm.sh/release-name") $.Release.Name) (eq (get $notes "meta.helm.sh/release-namespace") $.Release.Namespace) }}
+  {{- $_ := set $classes .metadata.name (dict "resource" (dig "spec" "extendedResourceName" "" .) "isOurs" $isOurs) }}
+{{- end }}
+{{- toJson $classes }}
+{{- end }}
+
 {{/* The config file of a pod, or of a pod template. Takes a list: the root, and that pod. */}}
 {{- define "dra-driver.configOfPod" -}}
 {{- $pod := last . }}

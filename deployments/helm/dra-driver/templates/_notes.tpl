@@ -32,7 +32,10 @@ start nor stop in between, and a replacement that fails leaves its node with no 
 {{- end }}
 {{- end }}
 
-{{/* By DeviceClass: its extended resource, and what its devices are. From a config file, .text. */}}
+{{/*
+By DeviceClass: its extended resource, and what its devices are. From a config file, .text, and
+whether migStrategy is .single.
+*/}}
 {{- define "dra-driver.classMeanings" -}}
 {{- $classes := dict "gpu.nvidia.com" (dict "resource" "nvidia.com/gpu" "cuts" list) }}
 {{- range (include "dra-driver.readConfig" . | fromJson).profiles }}
@@ -56,14 +59,24 @@ start nor stop in between, and a replacement that fails leaves its node with no 
     {{- end }}
   {{- end }}
 {{- end }}
+{{- range $class := values $classes }}
+  {{- if and $.single (eq $class.resource "nvidia.com/gpu") }}
+    {{- $_ := set $classes (include "dra-driver.singleClass" $) (deepCopy $class) }}
+    {{- $_ := set $class "resource" "none" }}
+  {{- end }}
+{{- end }}
 {{- toJson $classes }}
 {{- end }}
 
 {{/* Notes are rendered before anything is applied, so the DaemonSet still has the old config. */}}
 {{- define "dra-driver.classesNote" -}}
 {{- with and .Release.IsUpgrade (lookup "apps/v1" "DaemonSet" (include "dra-driver.namespace" .) (include "dra-driver.fullname" .)) }}
-{{- $before := include "dra-driver.classMeanings" (dict "root" $ "text" (include "dra-driver.configOfPod" (list $ .spec.template))) | fromJson }}
-{{- $after := include "dra-driver.classMeanings" (dict "root" $ "text" (include "dra-driver.configFile" $)) | fromJson }}
+{{- /* The old config does not tell the old migStrategy: a value may have set it, or the chart ignored it. */}}
+{{- $installed := include "dra-driver.installedClasses" $ | fromJson }}
+{{- $wasSingle := hasKey $installed (include "dra-driver.singleClass" $) }}
+{{- $isSingle := eq (include "dra-driver.migStrategy" $) "single" }}
+{{- $before := include "dra-driver.classMeanings" (dict "root" $ "single" $wasSingle "text" (include "dra-driver.configOfPod" (list $ .spec.template))) | fromJson }}
+{{- $after := include "dra-driver.classMeanings" (dict "root" $ "single" $isSingle "text" (include "dra-driver.configFile" $)) | fromJson }}
 {{- range $name, $old := $before }}
   {{- $new := get $after $name }}
   {{- $change := "" }}
@@ -76,38 +89,56 @@ start nor stop in between, and a replacement that fails leaves its node with no 
     {{- $change = trim (printf "%s changes its slices from %s to %s." (empty $change | ternary "" (print $change " It also")) (join " or " $old.cuts) (join " or " $new.cuts)) }}
   {{- end }}
   {{- if $change }}
-    {{- $users := include "dra-driver.usersOfClass" (dict "class" $name "resource" $old.resource) | fromJsonArray }}
 
 WARNING: the DeviceClass {{ $name }} {{ $change }}
 Running pods keep what they have. "Changing a profile" in docs/sharing.md has safe steps.
-{{ empty $users | ternary "No claim, claim template or pod asks for it." "These ask for it:" }}
-    {{- range slice $users 0 (min 30 (len $users)) }}
-  - {{ . }}
-    {{- end }}
-    {{- if gt (len $users) 30 }}
-  and {{ sub (len $users) 30 }} more
-    {{- end }}
+{{ include "dra-driver.usersOfClasses" (dict $name $old.resource) }}
   {{- end }}
+{{- end }}
+{{- $mixed := include "dra-driver.mixedClasses" $ | fromJson }}
+{{- $removed := dict }}
+{{- range $name, $class := $installed }}
+  {{- if and $class.isOurs (regexMatch (include "dra-driver.mixedClassPattern" $) $name) (not (hasKey $mixed $name)) }}
+  {{- $_ := set $removed $name $class.resource }}
+  {{- end }}
+{{- end }}
+{{- with $removed }}
+
+WARNING: this removes {{ len . }} of the classes of migStrategy mixed, such as {{ keys . | sortAlpha | first }}.
+Running pods keep what they have. New pods that ask for such a class stay Pending.
+{{ include "dra-driver.usersOfClasses" . }}
 {{- end }}
 {{- end }}
 {{- end }}
 
-{{/* Whoever names .class or its .resource, in any namespace, as a JSON list. */}}
-{{- define "dra-driver.usersOfClass" -}}
+{{/* Lists whoever names a class or its resource, in any namespace. Takes the resources by class. */}}
+{{- define "dra-driver.usersOfClasses" -}}
 {{- $users := list }}
 {{- range $kind := list "ResourceClaimTemplate" "ResourceClaim" }}
-  {{- range (lookup "resource.k8s.io/v1" $kind "" "").items }}
-    {{- if contains (printf `"deviceClassName":%q` $.class) (toJson .spec) }}
-    {{- $users = append $users (printf "%s %s/%s" $kind .metadata.namespace .metadata.name) }}
+  {{- range $claim := (lookup "resource.k8s.io/v1" $kind "" "").items }}
+    {{- range regexFindAll `"deviceClassName":"[^"]*` (toJson .spec) -1 }}
+      {{- if hasKey $ (splitList `"` . | last) }}
+      {{- $users = append $users (printf "%s %s/%s" $kind $claim.metadata.namespace $claim.metadata.name) }}
+      {{- end }}
     {{- end }}
   {{- end }}
 {{- end }}
+{{- $resources := values . }}
 {{- range $pod := (lookup "v1" "Pod" "" "").items }}
   {{- range concat .spec.containers (.spec.initContainers | default list) }}
-    {{- if or (dig "resources" "limits" $.resource "" .) (dig "resources" "limits" (print "deviceclass.resource.kubernetes.io/" $.class) "" .) }}
-    {{- $users = append $users (printf "Pod %s/%s" $pod.metadata.namespace $pod.metadata.name) }}
+    {{- range $limit, $_ := dig "resources" "limits" dict . }}
+      {{- if or (has $limit $resources) (hasKey $ (trimPrefix "deviceclass.resource.kubernetes.io/" $limit)) }}
+      {{- $users = append $users (printf "Pod %s/%s" $pod.metadata.namespace $pod.metadata.name) }}
+      {{- end }}
     {{- end }}
   {{- end }}
 {{- end }}
-{{- uniq $users | toJson }}
+{{- $users = uniq $users }}
+{{- empty $users | ternary "No claim, claim template or pod asks for it." "These ask for it:" }}
+{{- range slice $users 0 (min 30 (len $users)) }}
+  - {{ . }}
+{{- end }}
+{{- if gt (len $users) 30 }}
+  and {{ sub (len $users) 30 }} more
+{{- end }}
 {{- end }}

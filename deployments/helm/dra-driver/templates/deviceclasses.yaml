@@ -18,6 +18,24 @@ that names a missing class, also as one of several firstAvailable alternatives.
 {{- $test := printf "%[1]s.type == 'slice' && has(%[1]s.profile) && %[1]s.profile == '%[2]s'" $attribute $name }}
 {{- $_ := set $classes (print $name ".gpu.nvidia.com") (dict "test" $test "resource" $resource) }}
 {{- end }}
+{{- if eq (include "dra-driver.migStrategy" .) "single" }}
+{{- /*
+nvidia.com/gpu moves to a class of its own, so that claims for its usual class get no MIG device.
+Only an instance that was made by hand has a uuid: the others would be of any size.
+*/}}
+{{- range $class := values $classes }}
+{{- if eq ($class.resource | default "") "nvidia.com/gpu" }}
+{{- $test := printf "(%[1]s || %[2]s.type == 'mig' && has(%[2]s.uuid))" $class.test $attribute }}
+{{- $_ := set $classes (include "dra-driver.singleClass" $) (dict "test" $test "resource" $class.resource) }}
+{{- $_ := unset $class "resource" }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- range $name, $class := include "dra-driver.mixedClasses" . | fromJson }}
+{{- if not $class.takenBy }}
+{{- $_ := set $classes $name (set $class "test" (printf "%[1]s.type == 'mig' && %[1]s.profile == '%[2]s'" $attribute $class.profile)) }}
+{{- end }}
+{{- end }}
 {{- range $name, $class := $classes }}
 ---
 apiVersion: resource.k8s.io/v1
