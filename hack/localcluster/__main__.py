@@ -32,9 +32,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "--gpu-model",
         default=Options.gpu_model,
         metavar="MODEL[,MODEL...]",
-        help="a100, h100, t4, v100 or p4; a list gives each node its own (default: %(default)s)",
+        help="a100, a30, h100, t4, v100 or p4; a list gives each node its own "
+        "(default: %(default)s)",
     )
-    up.add_argument("--mig", action="store_true", help="start with MIG devices; a100 and h100 only")
+    up.add_argument(
+        "--mig", action="store_true", help="start with MIG devices; a100, a30 and h100 only"
+    )
     up.add_argument(
         "--nodes", type=int, metavar="N", help="default: as many as --gpu-model names, so 1"
     )

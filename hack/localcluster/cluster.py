@@ -20,6 +20,7 @@ from hack.localcluster.options import Options as Options
 from hack.localcluster.processes import REPOSITORY, ClusterError, wait_until
 from hack.localcluster.state import DRIVER_MOUNT, Hardware, State
 
+_MIG_DESTROY_MS = 1000  # about what a real GPU takes
 RELEASE = NAMESPACE = "dra-driver"
 CHART = REPOSITORY / sources.CHART
 PLUGIN_PODS = (f"--namespace={NAMESPACE}", "--selector=app.kubernetes.io/name=dra-driver")
@@ -210,7 +211,9 @@ class Cluster:
             state = self._state.of_node(number)
             state.directory.mkdir(mode=0o700, parents=True)
             root, mps = state.first_driver_root, MPS_PROGRAMS[hardware.mps]
-            build_driver_root(root, gpus=hardware.gpus, profile=profile, mps=mps)
+            driver = build_driver_root(root, gpus=hardware.gpus, profile=profile, mps=mps)
+            with driver.edit() as driver_state:
+                driver_state.faults.mig_destroy_delay_ms = _MIG_DESTROY_MS
             state.driver_root.symlink_to(root)
         hardware.write(self._state.hardware)
         for node in self.nodes:

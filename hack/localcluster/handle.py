@@ -68,6 +68,7 @@ class Node:
         """Cut the power and boot on the same disk. Pods come back some time after this returns."""
         self.power_off()
         self.simulated_driver().clear_memory_limits()
+        self.simulated_driver().reload(keep_preset=True)
         if while_off:
             while_off()
         self.power_on()

@@ -87,7 +87,7 @@ class Options:
         if model + _WITH_MIG not in PROFILES:
             able = [name.removesuffix(_WITH_MIG) for name in PROFILES if name.endswith(_WITH_MIG)]
             raise ClusterError(
-                f"--mig: the {model} has no MIG; choose {' or '.join(able)}. For MIG on some "
+                f"--mig: the {model} has no MIG; choose from {', '.join(able)}. For MIG on some "
                 f"nodes only, leave --mig out and write --gpu-model {able[0]}{_WITH_MIG},{model}"
             )
         return model + _WITH_MIG

@@ -8,7 +8,15 @@ from hack.simulator.cgroup_limits import MemoryLimit
 from hack.simulator.driver import SimulatedDriver, build_driver_root
 from hack.simulator.layouts import LAYOUTS
 from hack.simulator.profiles import PROFILES
-from hack.simulator.state import ComputeMode, Faults, ForeignProcess, Gpu, MigDevice, State
+from hack.simulator.state import (
+    ComputeMode,
+    Faults,
+    ForeignProcess,
+    Gpu,
+    GpuInstance,
+    MigDevice,
+    State,
+)
 
 __all__ = [
     "LAYOUTS",
@@ -17,6 +25,7 @@ __all__ = [
     "Faults",
     "ForeignProcess",
     "Gpu",
+    "GpuInstance",
     "MemoryLimit",
     "MigDevice",
     "SimulatedDriver",

@@ -8,14 +8,23 @@ from functools import cache
 from pathlib import Path
 
 from hack import downloads
-from hack.simulator import state_file
+from hack.simulator import mig_profiles, state_file
 
 _SOURCES = Path(__file__).parent / "src"
 _FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-O1", "-Wall", "-Wextra", "-Wno-format-truncation"]
 _BOOKS = ["state.c", "contexts.c", "cgroups.c", "cgroup_limits.c"]
 _TARGETS = {
     "libnvidia-state.so.1": ["state_library.c"],
-    "libnvidia-ml.so.1": ["nvml.c", "nvml_mig.c", "nvml_health.c", "nvml_limits.c", *_BOOKS],
+    "libnvidia-ml.so.1": [
+        "nvml.c",
+        "nvml_mig.c",
+        "nvml_mig_profiles.c",
+        "nvml_gpu_instances.c",
+        "nvml_compute_instances.c",
+        "nvml_health.c",
+        "nvml_limits.c",
+        *_BOOKS,
+    ],
     "libcuda.so.1": ["cuda.c", "mps.c", *_BOOKS],
     "nvidia-smi": ["smi.c", "state.c"],
     "nvidia-cuda-mps-control": [
@@ -43,10 +52,14 @@ def cuda_client() -> Path:
 @cache
 def compiled() -> Path:
     """The directory of compiled programs and libraries, the latter named by SONAME."""
-    digest = hashlib.sha256(state_file.c_header().encode())
+    digest = hashlib.sha256(_generated_header().encode())
     for path in [Path(__file__), _nvml_header(), *sorted(_SOURCES.iterdir())]:
         digest.update(path.read_bytes())
     return downloads.cached(f"simulator-{digest.hexdigest()[:16]}", _compile)
+
+
+def _generated_header() -> str:
+    return state_file.c_header() + mig_profiles.c_header()
 
 
 def _nvml_header() -> Path:
@@ -58,7 +71,7 @@ def _compile(directory: Path) -> None:
     compiler = shutil.which("gcc")
     if compiler is None:
         raise RuntimeError("The simulated GPU driver needs a C compiler: install gcc and libc6-dev")
-    (directory / "state_layout.h").write_text(state_file.c_header())
+    (directory / "state_layout.h").write_text(_generated_header())
     for target, sources in _TARGETS.items():
         command = [compiler, *_FLAGS, f"-I{directory}", f"-isystem{_nvml_header().parent}"]
         if target.startswith("lib"):

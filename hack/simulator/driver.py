@@ -4,15 +4,16 @@ import os
 import shutil
 import stat
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from pathlib import Path
 from uuid import uuid4
 
 from hack import downloads
-from hack.simulator import cgroup_limits, profiles, state_file
+from hack.simulator import cgroup_limits, mig, profiles, state_file
 from hack.simulator.binaries import compiled
 from hack.simulator.layouts import LAYOUTS, MPS_CONTROL, MPS_SERVER, PROGRAMS
-from hack.simulator.state import MAX_GPUS, ComputeMode, Gpu, MigDevice, State, Xid
+from hack.simulator.state import MAX_GPUS, ComputeMode, Gpu, GpuInstance, MigDevice, State, Xid
 
 _SIMULATED_VERSION = "580.95.05"
 _CUDA_VERSIONS = {"simulated": 13000, "535": 12020, "550": 12040}
@@ -63,11 +64,36 @@ class SimulatedDriver:
         state = self.state
         return [each for each in state.mig_devices if state.gpus[each.gpu].minor == minor]
 
+    def gpu_instances(self, minor: int) -> list[GpuInstance]:
+        """Those without a compute instance too, by their start."""
+        state = self.state
+        position = _position(state, minor)
+        found = [each for each in state.gpu_instances if each.gpu == position]
+        return (
+            sorted(found, key=lambda each: each.start) if state.gpus[position].mig_enabled else []
+        )
+
+    def create_mig_device(self, minor: int, profile: str, start: int) -> MigDevice:
+        """As an operator would by hand, who turns MIG mode on first."""
+        with self._edit(exclusive=True) as state:
+            return mig.create(state, _position(state, minor), profile, start)
+
+    def destroy_mig_device(self, uuid: str) -> None:
+        """With its GPU instance, unless that has other MIG devices. MIG mode stays on."""
+        with self._edit(exclusive=True) as state:
+            _check_choice("MIG device", uuid, [each.uuid for each in state.mig_devices])
+            state.mig_devices = [each for each in state.mig_devices if each.uuid != uuid]
+
+    def reload(self, *, keep_preset: bool = False) -> None:
+        """What a reboot does to MIG. With `keep_preset`, as if mig-parted then ran."""
+        with self._edit(exclusive=True) as state:
+            mig.reload(state, keep_preset=keep_preset)
+
     def raise_xid(self, uuid: str, number: int, *, recovery_action: int | None = None) -> None:
         """On a GPU or in a MIG device. Only those who are listening by now hear of it."""
         with self.edit() as state:
-            if mig := next((each for each in state.mig_devices if each.uuid == uuid), None):
-                xid = Xid(mig.gpu, number, mig.gpu_instance_id, mig.compute_instance_id)
+            if device := next((each for each in state.mig_devices if each.uuid == uuid), None):
+                xid = Xid(device.gpu, number, device.gpu_instance_id, device.compute_instance_id)
             else:
                 xid = Xid([gpu.uuid for gpu in state.gpus].index(uuid), number)
             state.xids.append(xid)
@@ -76,8 +102,10 @@ class SimulatedDriver:
 
     def reset_gpu(self, minor: int) -> None:
         """What a successful nvidia-smi --gpu-reset leaves behind. NVML has no event for it."""
-        with self.edit() as state:
-            gpu = next(gpu for gpu in state.gpus if gpu.minor == minor)
+        with self._edit(exclusive=True) as state:
+            position = _position(state, minor)
+            mig.reset(state, position)
+            gpu = state.gpus[position]
             gpu.lost = False
             gpu.uncorrected_ecc_errors = gpu.recovery_action = gpu.time_slice = 0
             gpu.compute_mode = ComputeMode.DEFAULT
@@ -96,12 +124,16 @@ class SimulatedDriver:
         with self.edit() as state:
             cgroup_limits.clear(state)
 
-    @contextmanager
-    def edit(self) -> Iterator[State]:
+    def edit(self) -> AbstractContextManager[State]:
         """Changes take effect when the block ends, in running programs and containers too."""
-        with state_file.edit(self.state_file) as state:
-            back_end = state.memory_limits
+        return self._edit(exclusive=False)
+
+    @contextmanager
+    def _edit(self, *, exclusive: bool) -> Iterator[State]:
+        with state_file.edit(self.state_file, exclusive=exclusive) as state:
+            back_end, mig_devices = state.memory_limits, deepcopy(state.mig_devices)
             yield state
+            mig.follow_devices(state, mig_devices)
             _check_choice("memory_limits", state.memory_limits, cgroup_limits.BACK_ENDS)
             if state.memory_limits != back_end:  # on a real node, the driver is loaded anew
                 cgroup_limits.clear(state)
@@ -151,6 +183,7 @@ def build_driver_root(
     version, files = _driver_files(mps)
     devices = profiles.make_gpus(profiles.PROFILES[profile], gpus)
     state = State(version, _CUDA_VERSIONS[mps], devices, profiles.make_mig_devices(devices))
+    mig.follow_devices(state, before=[])
     state.memory_limits = memory_limits
     state.mps_v3 = mps_v3
 
@@ -172,6 +205,12 @@ def build_driver_root(
     if places.finish:
         places.finish(root, places)
     return SimulatedDriver(root)
+
+
+def _position(state: State, minor: int) -> int:
+    minors = [str(gpu.minor) for gpu in state.gpus]
+    _check_choice("minor", str(minor), minors)
+    return minors.index(str(minor))
 
 
 def _check_choice(name: str, value: str, choices: Collection[str]) -> None:

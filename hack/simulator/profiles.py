@@ -5,6 +5,7 @@ from uuid import uuid4
 
 import pynvml
 
+from hack.simulator import mig, mig_profiles
 from hack.simulator.state import Gpu, MigDevice
 
 _A100 = Gpu(
@@ -15,8 +16,11 @@ _A100 = Gpu(
     capability_minor=0,
     multiprocessors=108,
     memory_mib=40960,
-    pci_device_id=0x20B0,
+    pci_device_id=mig_profiles.A100,
     mig_capable=True,
+)
+_A30 = replace(
+    _A100, name="NVIDIA A30", multiprocessors=56, memory_mib=24576, pci_device_id=mig_profiles.A30
 )
 _H100 = Gpu(
     name="NVIDIA H100 80GB HBM3",
@@ -26,7 +30,7 @@ _H100 = Gpu(
     capability_minor=0,
     multiprocessors=132,
     memory_mib=81559,
-    pci_device_id=0x2330,
+    pci_device_id=mig_profiles.H100,
     addressing_mode=1,  # HMM
     mig_capable=True,
 )
@@ -36,6 +40,8 @@ PROFILES = {
     "a100-mig": replace(_A100, mig_enabled=True),
     "h100": _H100,
     "h100-mig": replace(_H100, mig_enabled=True),
+    "a30": _A30,
+    "a30-mig": replace(_A30, mig_enabled=True),
     "t4": Gpu(
         name="Tesla T4",
         brand=pynvml.NVML_BRAND_NVIDIA,
@@ -68,21 +74,11 @@ PROFILES = {
     ),
 }
 
-# Each model's instances in MIG mode: GPU instance ID, slices, multiprocessors, MiB, profile,
-# profile ID, first memory slice and number of memory slices.
+# Each model's instances in MIG mode: profile and first memory slice.
 _MIG_INSTANCES = {
-    _A100.pci_device_id: [
-        (2, 3, 42, 19968, "3g.20gb", 9, 4, 4),
-        (3, 2, 28, 9856, "2g.10gb", 14, 0, 2),
-        (9, 1, 14, 4864, "1g.5gb", 19, 2, 1),
-        (10, 1, 14, 4864, "1g.5gb", 19, 3, 1),
-    ],
-    _H100.pci_device_id: [
-        (2, 3, 60, 40448, "3g.40gb", 9, 4, 4),
-        (3, 2, 32, 20096, "2g.20gb", 14, 0, 2),
-        (9, 1, 16, 9984, "1g.10gb", 19, 2, 1),
-        (10, 1, 16, 9984, "1g.10gb", 19, 3, 1),
-    ],
+    mig_profiles.A100: [("3g.20gb", 4), ("2g.10gb", 0), ("1g.5gb", 2), ("1g.5gb", 3)],
+    mig_profiles.A30: [("2g.12gb", 0), ("1g.6gb", 2), ("1g.6gb", 3)],
+    mig_profiles.H100: [("3g.40gb", 4), ("2g.20gb", 0), ("1g.10gb", 2), ("1g.10gb", 3)],
 }
 
 
@@ -105,8 +101,9 @@ def new_uuids(count: int) -> list[str]:
 
 
 def make_mig_devices(gpus: list[Gpu]) -> list[MigDevice]:
+    """The preset ones of each GPU in MIG mode. They report no media engines."""
     return [
-        MigDevice(position, f"MIG-{uuid4()}", *instance)
+        replace(mig.new_device(position, gpu, *instance), decoders=0, jpeg_engines=0)
         for position, gpu in enumerate(gpus)
         if gpu.mig_enabled
         for instance in _MIG_INSTANCES[gpu.pci_device_id]

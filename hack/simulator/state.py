@@ -9,6 +9,8 @@ from typing import Annotated
 
 MAX_GPUS = 32
 NO_INSTANCE = 0xFFFFFFFF
+TABLE = "table"
+"""Marks a list whose entries keep their slots in the state file while others come and go."""
 
 
 class ComputeMode(IntEnum):
@@ -45,10 +47,28 @@ class Gpu:
     uncorrected_ecc_errors: int = 0  # the volatile count, which a reset clears
     recovery_action: int = 0  # NVML_GPU_RECOVERY_ACTION_*
     leaked_soft_bytes: int = 0  # of the removed cgroups that NVML has noticed
+    mig_change_pending: bool = False  # the pending mode is the opposite of mig_enabled
+
+
+@dataclass(slots=True)
+class GpuInstance:
+    gpu: int  # position in State.gpus
+    id: int
+    profile: str
+    profile_id: int
+    start: int  # in memory slices, like the size
+    size: int
+    is_preset: bool = False  # it came with the model or through State.mig_devices
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        return self.gpu, self.id
 
 
 @dataclass(slots=True)
 class MigDevice:
+    """A compute instance."""
+
     gpu: int  # position in State.gpus
     uuid: str
     gpu_instance_id: int
@@ -60,6 +80,18 @@ class MigDevice:
     first_memory_slice: int
     memory_slices: int
     compute_instance_id: int = 0
+    first_compute_slice: int = 0
+    decoders: int = 0
+    jpeg_engines: int = 0
+    ofa_engines: int = 0
+
+    @property
+    def instance_key(self) -> tuple[int, ...]:
+        return self.gpu, self.gpu_instance_id
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        return *self.instance_key, self.compute_instance_id
 
 
 @dataclass(slots=True)
@@ -124,6 +156,12 @@ class Faults:
     unset_cgroup_limit_unsupported: bool = False
     terminate_client_fails: bool = False
     v3_errors_exit_0: bool = False
+    mig_destroy_delay_ms: int = 0
+    mig_destroy_hangs: bool = False  # for as long as this is set
+    compute_instance_refused: bool = False
+    mig_profiles_need_mode: bool = False
+    event_sets_hold_gpu: bool = False
+    mig_name_lacks_suffix: bool = False
 
 
 @dataclass(slots=True)
@@ -133,7 +171,7 @@ class State:
     driver_version: str
     cuda_version: int
     gpus: Annotated[list[Gpu], MAX_GPUS]
-    mig_devices: Annotated[list[MigDevice], 7 * MAX_GPUS] = field(default_factory=list)
+    mig_devices: Annotated[list[MigDevice], 7 * MAX_GPUS, TABLE] = field(default_factory=list)
     foreign_processes: Annotated[list[ForeignProcess], 64] = field(default_factory=list)
     xids: Annotated[list[Xid], 64] = field(default_factory=list)  # only ever appended to
     faults: Faults = field(default_factory=Faults)
@@ -141,3 +179,4 @@ class State:
     cgroup_limits: Annotated[list[CgroupLimit], 512] = field(default_factory=list)
     last_account: int = 0
     mps_v3: bool = False
+    gpu_instances: Annotated[list[GpuInstance], 7 * MAX_GPUS, TABLE] = field(default_factory=list)

@@ -3,52 +3,145 @@
 The state file is a shared library with the state appended. That way it reaches containers along
 with the driver's other libraries, and the plugin need not know of it. Containers hold it as a
 single-file mount, so it is edited in place and never replaced.
+
+A table is a row of serial numbers, and then a slot for each. A serial number of 0 marks a free
+slot, and any other names one entry for its lifetime. Writers of tables hold the file's flock.
 """
 
+import fcntl
 import io
 import os
+import random
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import is_dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
-from hack.simulator.state import State
+from hack.simulator.state import TABLE, State
 
 STATE_OFFSET = 256 * 1024  # past the library, and a multiple of every page size for mmap
 _NUMBER = struct.Struct("=q")
 _TEXT_SIZE = 128
+_SERIAL_BITS = 40  # so that one fits in a handle of NVML
+
+
+class _Slot(NamedTuple):
+    number: int
+    serial: int
+    entry: Any
 
 
 def create(path: Path, library: Path, state: State) -> None:
     content = library.read_bytes().ljust(STATE_OFFSET, b"\0")
     path.write_bytes(content + b"".join(_encode(State, state)))
+    with path.open("r+b") as file:
+        for name in _table_offsets():
+            _merge(file.fileno(), name, [], getattr(state, name))
 
 
 def read(path: Path) -> State:
-    with path.open("rb") as file:
-        file.seek(STATE_OFFSET)
-        state: State = _decode(State, file)
+    state: State = _decode(State, io.BytesIO(_snapshot(path)))
     return state
 
 
 @contextmanager
-def edit(path: Path) -> Iterator[State]:
-    """Write back only the fields that changed: NVML may be setting another at the same time."""
-    state = read(path)
-    before = list(_encode(State, state))
-    yield state
-    after = list(_encode(State, state))
-    with path.open("r+b") as file:
-        offset = STATE_OFFSET
-        # Empty list entries are encoded field by field too, so the two sides line up.
-        for old, new in zip(before, after, strict=True):
-            if new != old:
-                os.pwrite(file.fileno(), new, offset)
-            offset += len(new)
+def edit(path: Path, *, exclusive: bool = False) -> Iterator[State]:
+    """Write back only what changed: NVML may be setting something else at the same time.
+
+    With `exclusive`, NVML's calls on MIG instances wait until the block has ended.
+    """
+    with _locked(path) if exclusive else nullcontext():
+        content = _snapshot(path)
+        state: State = _decode(State, io.BytesIO(content))
+        before = list(_encode(State, state))
+        yield state
+        after = list(_encode(State, state))
+        tables = {
+            name: slots
+            for name in _table_offsets()
+            for slots in [_slots(content, name)]
+            if [slot.entry for slot in slots] != getattr(state, name)
+        }
+        with _locked(path) if tables and not exclusive else nullcontext(), path.open("r+b") as file:
+            offset = STATE_OFFSET
+            # Empty list entries are encoded field by field too, so the two sides line up.
+            for old, new in zip(before, after, strict=True):
+                if new != old:
+                    os.pwrite(file.fileno(), new, offset)
+                offset += len(new)
+            for name, slots in tables.items():
+                _merge(file.fileno(), name, slots, getattr(state, name))
+
+
+def _snapshot(path: Path) -> bytes:
+    """Read until two reads agree, as a slot may get another entry in the middle of one."""
+    with path.open("rb") as file:
+        earlier = None
+        while (content := os.pread(file.fileno(), _size(State), STATE_OFFSET)) != earlier:
+            earlier = content
+    return content
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """What lock_books() in src/contexts.c takes."""
+    with path.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # a child forked meanwhile has the descriptor too
+
+
+@cache
+def _table_offsets() -> dict[str, int]:
+    offsets, offset = {}, 0
+    for name, kind in _fields(State).items():
+        if _is_table(kind):
+            offsets[name] = offset
+        offset += _size(kind)
+    return offsets
+
+
+def _slots(content: bytes, name: str) -> list[_Slot]:
+    file = io.BytesIO(content)
+    file.seek(_table_offsets()[name])
+    return _decode_slots(_fields(State)[name], file)
+
+
+def _merge(fd: int, name: str, before: list[_Slot], after: list[Any]) -> None:
+    """Make the changes from `before` to `after`, and keep what NVML has done since `before`."""
+    item, capacity = _item_and_capacity(_fields(State)[name])
+    start = STATE_OFFSET + _table_offsets()[name]
+    row = os.pread(fd, capacity * _NUMBER.size, start)
+    serials = [serial for (serial,) in _NUMBER.iter_unpack(row)]
+
+    def set_serial(number: int, serial: int) -> None:
+        serials[number] = serial
+        os.pwrite(fd, _NUMBER.pack(serial), start + number * _NUMBER.size)
+
+    def set_entry(number: int, entry: Any) -> None:
+        os.pwrite(fd, b"".join(_encode(item, entry)), start + len(row) + number * _size(item))
+
+    added = list(after)
+    for slot in before:
+        entry = next((each for each in added if each.key == slot.entry.key), None)
+        if entry:
+            added.remove(entry)
+        if entry == slot.entry or serials[slot.number] != slot.serial:
+            continue
+        if entry:
+            set_entry(slot.number, entry)
+        else:
+            set_serial(slot.number, 0)
+    for entry in added:
+        number = serials.index(0)
+        set_entry(number, entry)
+        set_serial(number, random.SystemRandom().randrange(1, 2**_SERIAL_BITS))
 
 
 def c_header() -> str:
@@ -75,8 +168,13 @@ def _size(kind: Any) -> int:
 
 
 def _item_and_capacity(kind: Any) -> tuple[Any, int]:
-    items, capacity = get_args(kind)
+    items, capacity, *_ = get_args(kind)
     return get_args(items)[0], capacity
+
+
+@cache
+def _is_table(kind: Any) -> bool:
+    return TABLE in get_args(kind)
 
 
 def _encode(kind: Any, value: Any) -> Iterator[bytes]:
@@ -88,8 +186,12 @@ def _encode(kind: Any, value: Any) -> Iterator[bytes]:
         yield text.ljust(size, b"\0")
     elif get_origin(kind) is Annotated:
         item, capacity = _item_and_capacity(kind)
+        value = value or []
         if len(value) > capacity:
             raise ValueError(f"the state file holds at most {capacity} of {item.__name__}")
+        if _is_table(kind):  # _merge() writes the entries
+            yield bytes(capacity * (_NUMBER.size + _size(item)))
+            return
         for entry in value:
             yield from _encode(item, entry)
         yield from list(_encode(item, None)) * (capacity - len(value))
@@ -105,6 +207,8 @@ def _encode(kind: Any, value: Any) -> Iterator[bytes]:
 def _decode(kind: Any, file: Any) -> Any:
     if size := _text_size(kind):
         return file.read(size).partition(b"\0")[0].decode()
+    if _is_table(kind):
+        return [slot.entry for slot in _decode_slots(kind, file)]
     if get_origin(kind) is Annotated:
         item, capacity = _item_and_capacity(kind)
         entries = io.BytesIO(file.read(capacity * _size(item)))
@@ -112,6 +216,19 @@ def _decode(kind: Any, file: Any) -> Any:
     if isinstance(kind, type) and is_dataclass(kind):
         return kind(**{name: _decode(member, file) for name, member in _fields(kind).items()})
     return kind(*_NUMBER.unpack(file.read(_NUMBER.size)))
+
+
+def _decode_slots(kind: Any, file: Any) -> list[_Slot]:
+    item, capacity = _item_and_capacity(kind)
+    serials = _NUMBER.iter_unpack(file.read(capacity * _NUMBER.size))
+    entries, size = file.read(capacity * _size(item)), _size(item)
+    return [
+        _Slot(
+            number, serial, _decode(item, io.BytesIO(entries[number * size : (number + 1) * size]))
+        )
+        for number, (serial,) in enumerate(serials)
+        if serial
+    ]
 
 
 def _declare(kind: type) -> Iterator[str]:
@@ -123,7 +240,11 @@ def _declare(kind: type) -> Iterator[str]:
             item, capacity = _item_and_capacity(member)
             yield from _declare(item)
             yield f"#define MAX_{name.upper()} {capacity}"
-            members.append(f"{_c_type(item)} {name}[{capacity}]; int64_t {name}_count;")
+            entries = f"{_c_type(item)} {name}[{capacity}];"
+            if _is_table(member):
+                members.append(f"int64_t {name}_serials[{capacity}]; {entries}")
+            else:
+                members.append(f"{entries} int64_t {name}_count;")
         elif isinstance(member, type) and is_dataclass(member):
             yield from _declare(member)
             members.append(f"{_c_type(member)} {name};")

@@ -79,7 +79,7 @@ def test_a_bad_ref_is_refused_before_the_node_is_touched(tmp_path, monkeypatch):
         ({"plugin_from": "main", "plugin": False}, "choose one"),
         ({"gpu_model": "b200"}, "choose from a100, .*h100, .*t4, v100, p4"),
         ({"gpu_model": "a100,"}, "has ''; choose from"),
-        ({"gpu_model": "h100,t4", "mig": True}, "the t4 has no MIG; choose a100 or h100"),
+        ({"gpu_model": "h100,t4", "mig": True}, "the t4 has no MIG; choose from a100, h100, a30"),
         ({"gpu_model": "h100,t4", "nodes": 3}, "one model for all nodes, or one for each"),
         ({"gpu_model": "h100,t4", "nodes": 1}, "one model for all nodes, or one for each"),
         ({"nodes": 0}, "choose 1 to"),

@@ -19,7 +19,7 @@ def in_private_mounts(node, script):
     return node.run(shutil.which("unshare"), "--mount", "sh", "-ec", script, **variables)
 
 
-def in_container(node, minors, command, *, share_shm=True):
+def in_container(node, minors, command, *, share_shm=True, capabilities=()):
     """With what CDI gives: read-only library files, some device nodes and perhaps /dev/shm."""
     libraries, devices = node.directory / "lib", node.directory / "dev"
     steps = [f"mkdir -p {libraries} {devices}", f"mount -t tmpfs tmpfs {devices}"]
@@ -28,6 +28,8 @@ def in_container(node, minors, command, *, share_shm=True):
         steps += [f"touch {target}", f"mount --bind -o ro {library} {target}"]
     for name in ["ctl", *minors]:
         steps.append(f"cp -a {node.driver.root}/dev/nvidia{name} {devices}")
+    for minor in capabilities:
+        steps.append(f"install -D /dev/null {devices}/nvidia-caps/nvidia-cap{minor}")
     if share_shm:
         steps += [f"mkdir {devices}/shm", f"mount --bind /dev/shm {devices}/shm"]
     steps += [f"mount --rbind {devices} /dev", f"LD_LIBRARY_PATH={libraries} {shlex.join(command)}"]
@@ -91,6 +93,15 @@ class TestViews:
             result = in_container(node, [2], command)
             assert uuids(result.stdout) == [node.driver.gpu_by_minor(2).uuid]
         assert "NO_DEVICE" in in_container(node, [], [node.client_program, "info"]).stderr
+
+    def test_container_sees_the_created_mig_device_whose_capabilities_it_has(self, make_node):
+        node = make_node(gpus=2, profile="h100")
+        _, device = (node.driver.create_mig_device(1, "1g.10gb", start) for start in (0, 6))
+        table = (node.driver.root / "proc/driver/nvidia-caps/mig-minors").read_text()
+        minors = re.findall(rf"gpu1/gi{device.gpu_instance_id}/(?:ci0/)?access (\d+)", table)
+        command = [node.client_program, "info"]
+        assert device.uuid[4:] in in_container(node, [1], command, capabilities=minors).stdout
+        assert "NO_DEVICE" in in_container(node, [1], command, capabilities=minors[:1]).stderr
 
     def test_container_uses_mps_only_with_the_servers_shm(self, node):
         node.start_daemon()

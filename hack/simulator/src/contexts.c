@@ -9,6 +9,8 @@
 
 #define SLOT_SIZE ((off_t)1 << 40) /* more than any GPU's memory */
 #define SEATS_PER_GPU (CONTEXT_KINDS * CONTEXT_SLOTS)
+#define FIRST_EVENT_SET ((off_t)1 << 60)
+#define EVENT_SETS_PER_GPU ((off_t)1 << 32)
 #define FIRST_CHARGE ((off_t)1 << 61)
 #define ACCOUNTS 4096
 #define FIRST_TAG ((off_t)1 << 62)
@@ -78,6 +80,32 @@ uint64_t gpu_free_bytes(int gpu)
     return used < total ? total - used : 0;
 }
 
+bool has_processes(int gpu)
+{
+    struct gpu_process processes[MAX_GPU_PROCESSES];
+    for (int kind = 0; kind < CONTEXT_KINDS; kind++)
+        if (gpu_processes(gpu, kind, processes))
+            return true;
+    return false;
+}
+
+/* A lock of the open file, which outlasts state_write(). F_GETLK reports the caller's own too. */
+void mark_event_set(int gpu, unsigned set, bool is_registered)
+{
+    struct flock lock = {.l_type = is_registered ? F_RDLCK : F_UNLCK,
+                         .l_start = FIRST_EVENT_SET + gpu * EVENT_SETS_PER_GPU + set,
+                         .l_len = 1};
+    fcntl(state_fd, F_OFD_SETLK, &lock);
+}
+
+bool has_event_set(int gpu)
+{
+    struct flock lock = {.l_type = F_WRLCK,
+                         .l_start = FIRST_EVENT_SET + gpu * EVENT_SETS_PER_GPU,
+                         .l_len = EVENT_SETS_PER_GPU};
+    return fcntl(state_fd, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+}
+
 static bool admits_direct_context(int gpu)
 {
     struct gpu_process processes[MAX_GPU_PROCESSES];
@@ -89,6 +117,8 @@ static bool admits_direct_context(int gpu)
 enum context_result context_create(struct context *context, int gpu, enum context_kind kind)
 {
     struct flock lock;
+    if (!serial_of(gpu) || gpu_of(gpu)->mig_enabled != (mig_of(gpu) != NULL))
+        return CONTEXT_GPU_BUSY; /* destroyed, or in another mode, since the process listed it */
     if (kind == CONTEXT_DIRECT && !admits_direct_context(gpu))
         return CONTEXT_GPU_BUSY;
     for (int slot = 0; slot < CONTEXT_SLOTS; slot++) {

@@ -55,5 +55,10 @@ uint64_t charged_bytes(int seat, int64_t account);
 /* Foreign processes from the state file count as direct or as graphics. Returns how many. */
 int gpu_processes(int gpu, enum context_kind kind, struct gpu_process found[MAX_GPU_PROCESSES]);
 uint64_t gpu_free_bytes(int gpu);
+bool has_processes(int gpu);
+
+/* Which GPUs have an event set registered, in any process. `set` tells a process's sets apart. */
+void mark_event_set(int gpu, unsigned set, bool is_registered);
+bool has_event_set(int gpu);
 
 #pragma GCC visibility pop

@@ -17,6 +17,7 @@
 
 static struct device {
     int gpu; /* a unit */
+    int64_t serial;
     int server_index;
     uint64_t memory_limit; /* 0: none */
     bool has_context;
@@ -79,13 +80,18 @@ static void take_news(enum message_kind news)
         health = CUDA_ERROR_MPS_RPC_FAILURE;
 }
 
+static bool is_destroyed(const struct device *device)
+{
+    return serial_of(device->gpu) != device->serial;
+}
+
 /* The daemon says when a client is terminated or its server is gone. Its own death is harmless. */
 static CUresult check_health(void)
 {
     struct message message;
     while (!health && daemon_fd >= 0 && mps_receive(daemon_fd, &message, MSG_DONTWAIT))
         take_news(message.kind);
-    if (!health && current && gpu_of(current->gpu)->lost)
+    if (!health && current && (gpu_of(current->gpu)->lost || is_destroyed(current)))
         health = CUDA_ERROR_UNKNOWN;
     return health;
 }
@@ -179,6 +185,8 @@ static CUresult initialize(void)
         for (int i = 0; i < device_count; i++)
             devices[i].gpu = positions[i];
     }
+    for (int i = 0; i < device_count; i++)
+        devices[i].serial = serial_of(devices[i].gpu);
     return device_count ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 
@@ -266,12 +274,14 @@ CUresult cuCtxCreate_v2(CUcontext *context, unsigned flags, CUdevice device)
     REQUIRE(!chosen->has_context, CUDA_ERROR_INVALID_VALUE);
     bool uses_mps = daemon_fd >= 0;
     lock_books();
-    enum context_result result =
-        uses_mps ? create_mps_context(chosen)
-                 : context_create(&chosen->context, chosen->gpu, CONTEXT_DIRECT);
+    enum context_result result = CONTEXT_GPU_BUSY;
+    if (!is_destroyed(chosen))
+        result = uses_mps ? create_mps_context(chosen)
+                          : context_create(&chosen->context, chosen->gpu, CONTEXT_DIRECT);
     unlock_books();
     if (result != CONTEXT_OK)
-        return uses_mps ? CUDA_ERROR_MPS_MAX_CLIENTS_REACHED : CUDA_ERROR_DEVICE_UNAVAILABLE;
+        return uses_mps && result == CONTEXT_NO_SLOT ? CUDA_ERROR_MPS_MAX_CLIENTS_REACHED
+                                                     : CUDA_ERROR_DEVICE_UNAVAILABLE;
     if (uses_mps)
         mps_send(daemon_fd, &(struct message){.kind = CLIENT_USES_GPU,
                                               .gpu = chosen->server_index,

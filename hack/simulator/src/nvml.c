@@ -9,11 +9,35 @@
 #include "nvml_handles.h"
 
 #define NVIDIA_PCI_VENDOR 0x10de
-#define LOOK_EVERY_US 10000
 #define PID_MAX_LIMIT (1 << 22)
+#define SLOT_BITS 16
 
 static pthread_mutex_t sessions_lock = PTHREAD_MUTEX_INITIALIZER;
 int sessions;
+
+static int64_t serial_at(enum handle_kind kind, int slot)
+{
+    bool is_instance = kind == GPU_INSTANCE_HANDLE;
+    if (slot >= (is_instance ? MAX_GPU_INSTANCES : MAX_MIG_DEVICES))
+        return 0;
+    return (is_instance ? state->gpu_instances_serials : state->mig_devices_serials)[slot];
+}
+
+void *handle_for(enum handle_kind kind, int slot)
+{
+    return (void *)(((uintptr_t)kind << SERIAL_BITS | serial_at(kind, slot)) << SLOT_BITS | slot);
+}
+
+int slot_of(enum handle_kind kind, const void *handle)
+{
+    int slot = (uintptr_t)handle % (1 << SLOT_BITS);
+    return serial_at(kind, slot) && handle == handle_for(kind, slot) ? slot : -1;
+}
+
+nvmlDevice_t mig_handle(const struct mig_device *mig)
+{
+    return handle_for(MIG_DEVICE_HANDLE, mig - state->mig_devices);
+}
 
 nvmlReturn_t resolve(nvmlDevice_t handle, struct device *device)
 {
@@ -21,12 +45,12 @@ nvmlReturn_t resolve(nvmlDevice_t handle, struct device *device)
         return NVML_ERROR_UNINITIALIZED;
     uintptr_t address = (uintptr_t)handle;
     size_t gpu = (address - (uintptr_t)state->gpus) / sizeof *state->gpus;
-    size_t mig = (address - (uintptr_t)state->mig_devices) / sizeof *state->mig_devices;
-    if (gpu >= MAX_GPUS && mig >= MAX_MIG_DEVICES)
+    int mig = slot_of(MIG_DEVICE_HANDLE, handle);
+    if (gpu >= MAX_GPUS && mig < 0)
         return NVML_ERROR_INVALID_ARGUMENT;
     device->mig = gpu < MAX_GPUS ? NULL : &state->mig_devices[mig];
     device->position = device->mig ? (int)device->mig->gpu : (int)gpu;
-    device->unit = device->mig ? MAX_GPUS + mig : gpu;
+    device->unit = device->mig ? unit_of(device->mig) : (int)gpu;
     device->gpu = &state->gpus[device->position];
     if (state->faults.driver_not_loaded)
         return NVML_ERROR_DRIVER_NOT_LOADED;
@@ -89,6 +113,9 @@ const char *nvmlErrorString(nvmlReturn_t result)
     case NVML_ERROR_DRIVER_NOT_LOADED: return "Driver Not Loaded";
     case NVML_ERROR_TIMEOUT: return "Timeout";
     case NVML_ERROR_GPU_IS_LOST: return "GPU is lost";
+    case NVML_ERROR_RESET_REQUIRED: return "GPU requires reset";
+    case NVML_ERROR_IN_USE: return "In use by another client";
+    case NVML_ERROR_INSUFFICIENT_RESOURCES: return "Insufficient Resources";
     case NVML_ERROR_FUNCTION_NOT_FOUND: return "Function Not Found";
     case NVML_ERROR_OPERATING_SYSTEM: return "The operating system has blocked the request.";
     default: return "Unknown Error";
@@ -134,9 +161,9 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *handle)
     for (int i = accessible_gpus(positions); i-- > 0;)
         if (strcmp(state->gpus[positions[i]].uuid, uuid) == 0)
             return answer_handle(handle, &state->gpus[positions[i]]);
-    for (int i = 0; i < state->mig_devices_count; i++)
-        if (strcmp(state->mig_devices[i].uuid, uuid) == 0)
-            return answer_handle(handle, &state->mig_devices[i]);
+    FOR_EACH(mig, mig_devices)
+        if (strcmp(mig->uuid, uuid) == 0)
+            return answer_handle(handle, mig_handle(mig));
     return NVML_ERROR_NOT_FOUND;
 }
 
@@ -154,6 +181,8 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t handle, char *name, unsigned size)
     if (!device.mig)
         return answer_text(name, size, device.gpu->name);
     snprintf(mig_name, sizeof mig_name, "%s MIG %s", device.gpu->name, device.mig->profile);
+    if (state->faults.mig_name_lacks_suffix)
+        *strchrnul(mig_name, '+') = '\0';
     return answer_text(name, size, mig_name);
 }
 
@@ -221,9 +250,9 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t handle, nvmlMemory_t *memory)
     REQUIRE(memory->total, NVML_ERROR_NOT_SUPPORTED); /* a GPU that shares the host's memory */
     memory->free = gpu_free_bytes(device.unit);
     /* A GPU's own handle covers all its MIG devices. */
-    for (int unit = MAX_GPUS; !device.mig && unit < MAX_GPUS + state->mig_devices_count; unit++)
-        if (gpu_of(unit) == device.gpu)
-            memory->free -= memory_of(unit) - gpu_free_bytes(unit);
+    FOR_EACH(mig, mig_devices)
+        if (!device.mig && mig->gpu == device.position)
+            memory->free -= memory_of(unit_of(mig)) - gpu_free_bytes(unit_of(mig));
     return ANSWER(&memory->used, memory->total - memory->free);
 }
 
@@ -272,9 +301,9 @@ static nvmlReturn_t list_processes(nvmlDevice_t handle, enum context_kind kind, 
     *count = 0;
     if (kind == CONTEXT_MPS_CLIENT && state->faults.mps_clients_unlisted)
         return NVML_SUCCESS;
-    for (int unit = 0; unit < MAX_GPUS + state->mig_devices_count; unit++) {
+    for (int unit = 0; unit < MAX_UNITS; unit++) {
         /* A GPU's own handle covers all its MIG devices. */
-        if (device.mig ? unit != device.unit : gpu_of(unit) != device.gpu)
+        if (!serial_of(unit) || (device.mig ? unit != device.unit : gpu_of(unit) != device.gpu))
             continue;
         const struct mig_device *mig = mig_of(unit);
         for (int i = 0, found = gpu_processes(unit, kind, processes); i < found; i++, ++*count)

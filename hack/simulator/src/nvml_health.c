@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "contexts.h"
 #include "nvml_handles.h"
 
 #define LOOK_EVERY_MS 50
@@ -10,18 +11,22 @@ struct nvmlEventSet_st {
     bool is_registered[MAX_GPUS];
     int64_t heard_from[MAX_GPUS]; /* positions in state->xids: earlier ones were not recorded */
     int64_t next;
+    unsigned number;
 };
 
 nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set)
 {
+    static _Atomic unsigned created;
     REQUIRE(sessions, NVML_ERROR_UNINITIALIZED);
-    *set = calloc(1, sizeof **set);
-    return *set ? NVML_SUCCESS : NVML_ERROR_UNKNOWN;
+    REQUIRE((*set = calloc(1, sizeof **set)), NVML_ERROR_UNKNOWN);
+    return ANSWER(&(*set)->number, created++);
 }
 
 nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set)
 {
     REQUIRE(sessions, NVML_ERROR_UNINITIALIZED);
+    for (int gpu = 0; set && gpu < state->gpus_count; gpu++)
+        mark_event_set(gpu, set->number, false);
     free(set);
     return NVML_SUCCESS;
 }
@@ -32,6 +37,7 @@ nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t handle, unsigned long long ty
     RESOLVE(handle);
     REQUIRE(set, NVML_ERROR_INVALID_ARGUMENT);
     REQUIRE(!device.mig && !state->faults.events_unsupported, NVML_ERROR_NOT_SUPPORTED);
+    mark_event_set(device.position, set->number, true);
     if (types & nvmlEventTypeXidCriticalError && !set->is_registered[device.position]) {
         set->is_registered[device.position] = true;
         set->heard_from[device.position] = state->xids_count;

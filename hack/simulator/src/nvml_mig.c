@@ -1,30 +1,72 @@
-/* libnvidia-ml: MIG. A GPU instance's handle is that of its first MIG device. */
-#include "nvml_handles.h"
-
-#define MIG_DEVICES_PER_GPU 7
+/* libnvidia-ml: MIG mode, and MIG devices. */
+#include "nvml_mig.h"
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t handle, unsigned *current, unsigned *pending)
 {
     RESOLVE(handle);
     REQUIRE(device.gpu->mig_capable, NVML_ERROR_NOT_SUPPORTED);
-    *current = *pending = device.gpu->mig_enabled;
+    REQUIRE(current && pending, NVML_ERROR_INVALID_ARGUMENT);
+    LOCK_BOOKS();
+    *current = device.gpu->mig_enabled;
+    return ANSWER(pending, *current ^ device.gpu->mig_change_pending);
+}
+
+static nvmlReturn_t activation_status(const struct device *device)
+{
+    if (has_processes(device->unit) ||
+        (state->faults.event_sets_hold_gpu && has_event_set(device->position)))
+        return NVML_ERROR_IN_USE;
+    return device->gpu->architecture < NVML_DEVICE_ARCH_HOPPER ? NVML_ERROR_RESET_REQUIRED
+                                                               : NVML_SUCCESS;
+}
+
+/* A test that switches the mode off in the state only hides the instances. */
+static void forget_instances(int gpu)
+{
+    FOR_EACH(mig, mig_devices)
+        if (mig->gpu == gpu)
+            state_set(&SERIAL(mig_devices, mig), 0);
+    FOR_EACH(instance, gpu_instances)
+        if (instance->gpu == gpu)
+            state_set(&SERIAL(gpu_instances, instance), 0);
+}
+
+nvmlReturn_t nvmlDeviceSetMigMode(nvmlDevice_t handle, unsigned mode, nvmlReturn_t *activation)
+{
+    RESOLVE_MIG_CAPABLE(handle);
+    REQUIRE(mode <= NVML_DEVICE_MIG_ENABLE && activation, NVML_ERROR_INVALID_ARGUMENT);
+    LOCK_BOOKS();
+    const struct gpu *gpu = device.gpu;
+    bool changes = mode != gpu->mig_enabled;
+    FOR_EACH(instance, gpu_instances)
+        if (changes && gpu->mig_enabled && instance->gpu == device.position)
+            return *activation = NVML_ERROR_IN_USE;
+    *activation = changes ? activation_status(&device) : NVML_SUCCESS;
+    REQUIRE(state_set(&gpu->mig_change_pending, *activation != NVML_SUCCESS),
+            NVML_ERROR_NO_PERMISSION);
+    if (changes && *activation == NVML_SUCCESS) {
+        forget_instances(device.position);
+        state_set(&gpu->mig_enabled, mode);
+    }
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t handle, unsigned *count)
 {
     RESOLVE(handle);
-    return ANSWER(count, device.gpu->mig_capable ? MIG_DEVICES_PER_GPU : 0);
+    const struct mig_profile *whole = largest_profile(device.gpu);
+    return ANSWER(count, whole && device.gpu->mig_enabled ? whole->slices : 0);
 }
 
 nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t handle, unsigned index,
-                                                 nvmlDevice_t *mig)
+                                                 nvmlDevice_t *found)
 {
     RESOLVE(handle);
     REQUIRE(device.gpu->mig_capable, NVML_ERROR_NOT_SUPPORTED);
-    for (int i = 0; device.gpu->mig_enabled && i < state->mig_devices_count; i++)
-        if (state->mig_devices[i].gpu == device.position && index-- == 0)
-            return answer_handle(mig, &state->mig_devices[i]);
+    LOCK_BOOKS();
+    FOR_EACH(mig, mig_devices)
+        if (device.gpu->mig_enabled && mig->gpu == device.position && index-- == 0)
+            return ANSWER(found, mig_handle(mig));
     return NVML_ERROR_NOT_FOUND;
 }
 
@@ -59,39 +101,17 @@ nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t handle, nvmlDeviceAttribute
 {
     RESOLVE(handle);
     REQUIRE(device.mig, NVML_ERROR_NOT_SUPPORTED);
+    const struct mig_device *mig = device.mig;
+    const struct mig_profile *profile = profile_by_id(device.gpu, mig->profile_id);
     *attributes = (nvmlDeviceAttributes_t){
-        .multiprocessorCount = device.mig->multiprocessors,
-        .sharedCopyEngineCount = device.mig->slices,
-        .gpuInstanceSliceCount = device.mig->slices,
-        .computeInstanceSliceCount = device.mig->slices,
-        .memorySizeMB = device.mig->memory_mib,
-    };
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetGpuInstanceById(nvmlDevice_t handle, unsigned id,
-                                          nvmlGpuInstance_t *instance)
-{
-    RESOLVE(handle);
-    REQUIRE(!device.mig, NVML_ERROR_INVALID_ARGUMENT);
-    REQUIRE(device.gpu->mig_enabled, NVML_ERROR_NOT_SUPPORTED);
-    for (int i = 0; i < state->mig_devices_count; i++) {
-        const struct mig_device *mig = &state->mig_devices[i];
-        if (mig->gpu == device.position && mig->gpu_instance_id == id)
-            return ANSWER(instance, (nvmlGpuInstance_t)mig);
-    }
-    return NVML_ERROR_NOT_FOUND;
-}
-
-nvmlReturn_t nvmlGpuInstanceGetInfo(nvmlGpuInstance_t instance, nvmlGpuInstanceInfo_t *info)
-{
-    RESOLVE((nvmlDevice_t)instance);
-    REQUIRE(device.mig, NVML_ERROR_INVALID_ARGUMENT);
-    *info = (nvmlGpuInstanceInfo_t){
-        .device = (nvmlDevice_t)device.gpu,
-        .id = device.mig->gpu_instance_id,
-        .profileId = device.mig->profile_id,
-        .placement = {.start = device.mig->first_memory_slice, .size = device.mig->memory_slices},
+        .multiprocessorCount = mig->multiprocessors,
+        .sharedCopyEngineCount = profile ? profile->copy_engines : mig->slices,
+        .sharedDecoderCount = mig->decoders,
+        .sharedJpegCount = mig->jpeg_engines,
+        .sharedOfaCount = mig->ofa_engines,
+        .gpuInstanceSliceCount = profile ? profile->slices : mig->slices,
+        .computeInstanceSliceCount = mig->slices,
+        .memorySizeMB = mig->memory_mib,
     };
     return NVML_SUCCESS;
 }

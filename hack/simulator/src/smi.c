@@ -35,11 +35,10 @@ typedef nvmlReturn_t action(const struct device *device);
 static nvmlReturn_t list(const struct device *device)
 {
     printf("GPU %d: %s (UUID: %s)\n", device->index, device->gpu->name, device->gpu->uuid);
-    for (int i = 0, index = 0; device->gpu->mig_enabled && i < state->mig_devices_count; i++) {
-        const struct mig_device *mig = &state->mig_devices[i];
-        if (&state->gpus[mig->gpu] == device->gpu)
+    int index = 0;
+    FOR_EACH(mig, mig_devices)
+        if (device->gpu->mig_enabled && &state->gpus[mig->gpu] == device->gpu)
             printf("  MIG %-11s Device %2d: (UUID: %s)\n", mig->profile, index++, mig->uuid);
-    }
     return NVML_SUCCESS;
 }
 

@@ -111,6 +111,16 @@ const struct mig_device *mig_of(int unit)
     return unit < MAX_GPUS ? NULL : &state->mig_devices[unit - MAX_GPUS];
 }
 
+int unit_of(const struct mig_device *mig)
+{
+    return MAX_GPUS + (mig - state->mig_devices);
+}
+
+int64_t serial_of(int unit)
+{
+    return mig_of(unit) ? SERIAL(mig_devices, mig_of(unit)) : unit < state->gpus_count;
+}
+
 const struct gpu *gpu_of(int unit)
 {
     return &state->gpus[mig_of(unit) ? mig_of(unit)->gpu : unit];
@@ -147,11 +157,9 @@ int accessible_units(int units[MAX_UNITS])
         bool is_divided = state->gpus[positions[i]].mig_enabled;
         if (!is_divided)
             units[count++] = positions[i];
-        for (int m = 0; is_divided && m < state->mig_devices_count; m++) {
-            const struct mig_device *mig = &state->mig_devices[m];
-            if (mig->gpu == positions[i] && (!in_container || has_capabilities(mig)))
-                units[count++] = MAX_GPUS + m;
-        }
+        FOR_EACH(mig, mig_devices)
+            if (is_divided && mig->gpu == positions[i] && (!in_container || has_capabilities(mig)))
+                units[count++] = unit_of(mig);
     }
     return count;
 }

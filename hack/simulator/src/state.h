@@ -4,10 +4,16 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "state_layout.h" /* generated from state.py */
+#include "state_layout.h" /* generated from state.py and mig_profiles.py */
 
 #define MIB (1024ULL * 1024)
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
+
+/* The entries of a table, whose free slots have the serial number 0: see state_file.py. */
+#define SERIAL(table, entry) (state->table##_serials[(entry) - state->table])
+#define FOR_EACH(name, table)                                                                 \
+    for (__auto_type name = state->table; name < state->table + LENGTH(state->table); name++) \
+        if (SERIAL(table, name))
 
 enum { COMPUTE_DEFAULT = 0, COMPUTE_PROHIBITED = 2, COMPUTE_EXCLUSIVE_PROCESS = 3 };
 
@@ -28,10 +34,13 @@ bool state_write(const void *field, const void *value, size_t size);
 /* Positions in state->gpus of the GPUs this process may use, in index order. Returns how many. */
 int accessible_gpus(int positions[MAX_GPUS]);
 
-/* A unit is what CUDA runs on: a position in state->gpus, or MAX_GPUS plus one in mig_devices. */
+/* A unit is what CUDA runs on: a position in state->gpus, or MAX_GPUS plus a slot of mig_devices. */
 #define MAX_UNITS (MAX_GPUS + MAX_MIG_DEVICES)
 
 const struct mig_device *mig_of(int unit); /* NULL for a whole GPU */
+int unit_of(const struct mig_device *mig);
+/* Differs from an earlier result once the MIG device is destroyed. 0: the unit does not exist. */
+int64_t serial_of(int unit);
 const struct gpu *gpu_of(int unit);
 const char *uuid_of(int unit);
 uint64_t memory_of(int unit);
