@@ -48,6 +48,7 @@ class Gpu:
     recovery_action: int = 0  # NVML_GPU_RECOVERY_ACTION_*
     leaked_soft_bytes: int = 0  # of the removed cgroups that NVML has noticed
     mig_change_pending: bool = False  # the pending mode is the opposite of mig_enabled
+    is_vgpu: bool = False  # a guest, which cannot create or destroy GPU instances
 
 
 @dataclass(slots=True)

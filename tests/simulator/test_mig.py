@@ -298,6 +298,18 @@ class TestInstances:
         destroy(instance, compute_instance)
         assert layout(driver) == [("3g.40gb", 0)]
 
+    def test_a_vgpu_guest_can_neither_create_nor_destroy(self, h100):
+        _, driver, gpu = h100
+        instance = create_instance(gpu, SMALL, 0)
+        with driver.edit() as state:
+            state.gpus[0].is_vgpu = True
+        mode = pynvml.nvmlDeviceGetVirtualizationMode(gpu)
+        assert mode == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU
+        with pytest.raises(pynvml.NVMLError_NotSupported):
+            create_instance(gpu, SMALL, 1)
+        with pytest.raises(pynvml.NVMLError_NotSupported):
+            pynvml.nvmlGpuInstanceDestroy(instance)
+
     def test_an_xid_names_the_instance(self, h100):
         _, driver, gpu = h100
         instance, _ = create(gpu, SMALL, 5)

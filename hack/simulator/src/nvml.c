@@ -231,6 +231,13 @@ nvmlReturn_t nvmlDeviceGetAddressingMode(nvmlDevice_t handle, nvmlDeviceAddressi
     return ANSWER(&mode->value, device.gpu->addressing_mode);
 }
 
+nvmlReturn_t nvmlDeviceGetVirtualizationMode(nvmlDevice_t handle, nvmlGpuVirtualizationMode_t *mode)
+{
+    RESOLVE(handle);
+    return ANSWER(mode, device.gpu->is_vgpu ? NVML_GPU_VIRTUALIZATION_MODE_VGPU
+                                            : NVML_GPU_VIRTUALIZATION_MODE_NONE);
+}
+
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t handle, nvmlPciInfo_t *pci)
 {
     RESOLVE(handle);

@@ -62,6 +62,7 @@ nvmlReturn_t nvmlDeviceCreateGpuInstanceWithPlacement(nvmlDevice_t handle, unsig
                                                       nvmlGpuInstance_t *created)
 {
     RESOLVE_IN_MIG_MODE(handle);
+    REQUIRE(!device.gpu->is_vgpu, NVML_ERROR_NOT_SUPPORTED);
     const struct mig_profile *profile = profile_by_id(device.gpu, profile_id);
     REQUIRE(profile && placement && created, NVML_ERROR_INVALID_ARGUMENT);
     unsigned start = placement->start, size = placement->size;
@@ -92,6 +93,7 @@ nvmlReturn_t nvmlDeviceCreateGpuInstanceWithPlacement(nvmlDevice_t handle, unsig
 static nvmlReturn_t destroy(nvmlGpuInstance_t handle, bool only_check)
 {
     RESOLVE_INSTANCE(handle);
+    REQUIRE(!state->gpus[instance->gpu].is_vgpu, NVML_ERROR_NOT_SUPPORTED);
     FOR_EACH(mig, mig_devices)
         REQUIRE(!is_inside(mig, instance), NVML_ERROR_IN_USE);
     REQUIRE(only_check || state_set(&SERIAL(gpu_instances, instance), 0), NVML_ERROR_NO_PERMISSION);
