@@ -22,6 +22,7 @@ from dra_driver.controllers.evictions import Evictions
 from dra_driver.controllers.evictor import Evictor
 from dra_driver.controllers.extended_claims import ExtendedClaims
 from dra_driver.controllers.gpu_alerts import GpuAlerts
+from dra_driver.controllers.mig import MigUpkeep
 from dra_driver.controllers.monitors import ROUND_SECONDS, Monitors
 from dra_driver.controllers.mps_conflicts import MpsConflicts
 from dra_driver.controllers.node_events import NodeEvents
@@ -117,6 +118,7 @@ class App:
             Controller("send events", parts.events.send_next, [parts.events.on_waiting]),
             Controller("follow uevents", rescans.follow_uevents, timeout=_FOREVER),
             Controller("scan GPUs", rescans.reconcile, [rescans.on_uevent], interval=1),
+            Controller("follow MIG devices", rescans.follow_created, interval=1),
             Controller("follow Xids", health.follow_xids, interval=0, timeout=_FOREVER),
             Controller("check GPU health", health.check, hardware_changes, interval=2),
             Controller("refresh CDI files", specs.reconcile, interval=1),
@@ -196,6 +198,7 @@ def leader_controllers(
     node = ClusterProblems(
         parts.own_node, pods, events, problems, parts.layouts, parts.device_plugins
     )
+    mig = MigUpkeep(parts.mig_instances, parts.dynamic_mig, parts.locks, problems)
     node_events = NodeEvents(problems, events)
 
     def save_pods() -> None:
@@ -215,7 +218,7 @@ def leader_controllers(
 
     supervisor.on_reconciled.append(on_reconciled)
     damaged.on_rebuilt.append(supervisor.apply_again)
-    parts.inventory.on_change.append(supervisor.apply_again)
+    parts.inventory.on_change.append(supervisor.note_hardware)
     parts.health.on_change.append(lambda: supervisor.note_faults(parts.health.faults))
     supervisor.adopt()
 
@@ -239,6 +242,8 @@ def leader_controllers(
         Controller("probe an MPS daemon", monitors.probe, keys=monitors.daemons, workers=4),
         Controller("remove empty pools", parts.pools.remove_empty, sweep, interval=_RESYNC),
         Controller("reset GPU settings", parts.resets.retry_all, sweep, interval=_RESYNC),
+        Controller("tidy MIG devices", mig.reconcile, [gpus, record, labels], interval=10,
+                   delay=_SOON),
         Controller("watch budgets", budgets.reconcile, interval=4),
         Controller("list enforced GPUs", evictions.refresh, [record, pod, gpus, labels], delay=0.1),
         Controller("watch for overuse", evictions.watch, interval=0.5, retry=(0.5, 2)),

@@ -13,6 +13,7 @@ from dra_driver.claims.steps.cdi import CdiSpec
 from dra_driver.claims.steps.compute_mode import ComputeMode
 from dra_driver.claims.steps.device_nodes import DeviceNodes
 from dra_driver.claims.steps.memory_limit import MemoryLimit
+from dra_driver.claims.steps.mig import MigDevices
 from dra_driver.claims.steps.mps import MpsDaemons, MpsPools, MpsSettings
 from dra_driver.claims.steps.time_slice import TimeSlice
 from dra_driver.cluster.allocations import ClaimReader
@@ -37,7 +38,9 @@ from dra_driver.mps.daemon import Daemons
 from dra_driver.problems import Problem, Problems
 from dra_driver.settings import Settings
 from dra_driver.state.budget_modes import BudgetModes
+from dra_driver.state.dynamic_mig import DynamicMig
 from dra_driver.state.locks import Locks
+from dra_driver.state.mig_instances import MigInstances
 from dra_driver.state.pending_resets import PendingResets
 from dra_driver.state.pod_limits import PodLimits
 from dra_driver.state.published_layouts import PublishedLayouts
@@ -56,7 +59,7 @@ log = structlog.get_logger()
 class Parts:
     """Building them changes nothing, and asks neither the API server nor the driver."""
 
-    def __init__(self, settings: Settings, api: Api, inventory: Inventory | None = None) -> None:
+    def __init__(self, settings: Settings, api: Api, driver_root: DriverRoot | None = None) -> None:
         self.settings, self.api = settings, api
         name, directory, config = (
             settings.node_name,
@@ -70,7 +73,8 @@ class Parts:
         self.events = events = EventRecorder(api, name, self.pods)
 
         self.host, lock = Host.detect(), LockFile(directory / "lock")
-        self.inventory = inventory = inventory or Inventory(_driver_root(settings, self.host))
+        driver_root = driver_root or _driver_root(settings, self.host)
+        self.inventory = inventory = Inventory(driver_root, directory / "mig")
         self.health = Health(
             inventory, directory / "xids", lock, settings.additional_xids_to_ignore
         )
@@ -87,6 +91,10 @@ class Parts:
         self.layouts = layouts = PublishedLayouts(
             config, shares, self.own_node.labels, records, history, modes
         )
+        self.dynamic_mig = dynamic = DynamicMig(
+            config, settings.dynamic_mig, self.own_node.last_labels, records
+        )
+        self.mig_instances = instances = MigInstances(inventory, records)
         self.pod_limits = pod_limits = PodLimits(directory / "limits", self.host)
         by_source = dict[str, list[Problem]]
         self.saved_pods = SavedFile(directory / "pods.json", dict[str, Pod])
@@ -99,13 +107,22 @@ class Parts:
         self.gpu_use = GpuUse(records, inventory, daemons, workloads, modes)
         self.enforcements = Enforcements(self.gpu_use, pod_limits)
         self.status = NodeStatus(
-            name, inventory, self.health, records, self.conditions, self.gpu_use, self.enforcements
+            name,
+            inventory,
+            self.health,
+            records,
+            self.conditions,
+            self.gpu_use,
+            self.enforcements,
+            dynamic,
         )
         kubelet_root = settings.kubelet_plugins_directory_path.parent
         self.device_plugins = DevicePlugins(kubelet_root, inventory)
         nvidia = NvidiaState(directory, settings.cdi_root, inventory)
         leftovers = Leftovers(nvidia, records, layouts, resets, workloads)
-        self.inspection = Inspection(self.problems, inventory, records, resets, leftovers.checks)
+        self.inspection = Inspection(
+            self.problems, inventory, records, resets, dynamic, leftovers.checks
+        )
 
         self.in_use = in_use = InUseWithTakeover(records, inventory, daemons, nvidia)
         self.mps = _mps_settings(settings, self.host)
@@ -122,9 +139,10 @@ class Parts:
         self.claims = ClaimsWithTakeover(
             records,
             locks,
-            Planner(name, max_shm, self.reader, workloads, inventory, layouts, problems),
-            Reservations(records, locks, inventory, resets),
+            Planner(name, max_shm, self.reader, workloads, inventory, layouts, dynamic, problems),
+            Reservations(records, locks, inventory, resets, instances),
             in_use,
+            create=MigDevices(instances, dynamic, locks),
             gpu_steps=[
                 DeviceNodes(),
                 ComputeMode(records, resets, events),
@@ -140,7 +158,7 @@ class Parts:
     def set_up(self) -> None:
         """Before the first prepare."""
         self.settings.plugin_directory.mkdir(0o750, parents=True, exist_ok=True)
-        for name in ("claims", "daemons", "damaged", "owed", "xids"):
+        for name in ("claims", "daemons", "damaged", "mig", "owed", "xids"):
             (self.settings.plugin_directory / name).mkdir(0o700, exist_ok=True)
         self.hooks.keep_usable(self.problems)
 

@@ -87,10 +87,12 @@ class NodeProblem(Reason):
     GPUUnhealthy = auto()  # As on a claim, whether or not the GPU has one.
     GPUUsedWithoutClaim = auto()  # A process uses a GPU that has no claim.
     KubeletTooOld = auto()  # The kubelet is 1.34.0 or 1.34.1, which can deadlock.
+    MIGDeviceNotRemoved = auto()  # A MIG device whose claim is gone cannot be destroyed yet.
+    MIGModePending = auto()  # A change of a GPU's MIG mode does not take effect.
     NodeTainted = auto()  # No pod with a claim has tolerated the node's `nvidia.com/` taint.
     NvidiaHookUnavailable = auto()  # The optional `nvidia-cdi-hook` cannot run, and is left out.
     OtherDRADriver = auto()  # NVIDIA's DRA driver still serves GPUs on the node.
-    PartitionableDevicesOff = auto()  # `sizes` or `keepTogether` needs a gate that is off.
+    PartitionableDevicesOff = auto()  # `sizes`, `keepTogether` or dynamic MIG lacks its gate.
     PoolTooLarge = auto()  # A pool has more shares than its MPS server takes clients.
     ProfileDoesNotFit = auto()  # A GPU is not published: its slices do not fit it or `maxShare`.
     ProfileMatchesNoGPU = auto()  # A profile applies to no GPU, or its `nodeLabels` to no node.

@@ -17,7 +17,6 @@ from dra_driver.errors import PluginError, quoted
 _NO_DEPLOYMENTS = "MPS daemons are processes, not Deployments"
 # NVIDIA's flags that have no effect here, with their variables and the reason.
 IGNORED = {
-    "--feature-gates": ("FEATURE_GATES", "time-slicing and MPS are always on"),
     "--namespace": ("NAMESPACE", _NO_DEPLOYMENTS),
     "--image-name": ("IMAGE_NAME", _NO_DEPLOYMENTS),
     "--image-pull-secrets": ("IMAGE_PULL_SECRETS", _NO_DEPLOYMENTS),
@@ -60,6 +59,16 @@ def _numbers(text: str) -> tuple[int, ...]:
     return tuple(int(item) for item in items if re.fullmatch(r"\d{1,9}", item, re.ASCII))
 
 
+def _gates(text: str) -> dict[str, str]:
+    """Only the gate that has an effect is checked, so that any other stops no plugin."""
+    pairs = (item.partition("=") for item in text.split(",") if item.strip())
+    gates = {name.strip(): value.strip().lower() for name, _, value in pairs}
+    if gates.get(_DYNAMIC_MIG, "false") not in _BOOLEANS:
+        raise ValueError(f"a list in which {_DYNAMIC_MIG} is =true or =false")
+    return gates
+
+
+_DYNAMIC_MIG = "DynamicMIG"
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 _switch = _one_of(_BOOLEANS, "true or false")
 _switch_or_auto = _one_of({"auto": None, **_BOOLEANS}, "auto, true or false")
@@ -143,6 +152,9 @@ class Settings:
         ),
         "let claims ask for any amount of a GPU: memory, unlimited or a number of claims",
     )
+    feature_gates: Mapping[str, str] | None = _setting(
+        None, _gates, "DynamicMIG=true creates MIG devices on demand; other gates have no effect"
+    )
     budgets_mode: BudgetMode = _setting(
         "Report",
         _one_of({mode.lower(): mode for mode in get_args(BudgetMode)}, "Report, Enforce or Burst"),
@@ -169,6 +181,14 @@ class Settings:
         "text", _matching("text|console|json", "text or json"), "text or json"
     )
     log_verbosity: int = _setting(0, _count, "5 or more for debug lines", "-v", "--v")
+
+    @property
+    def dynamic_mig(self) -> bool:
+        return _BOOLEANS[(self.feature_gates or {}).get(_DYNAMIC_MIG, "false")]
+
+    @property
+    def ignored_gates(self) -> list[str]:
+        return sorted(set(self.feature_gates or ()) - {_DYNAMIC_MIG})
 
     @property
     def plugin_directory(self) -> Path:

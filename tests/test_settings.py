@@ -81,7 +81,24 @@ def test_a_bad_value_names_its_source_and_what_is_expected(variable, text, expec
 
 
 def test_only_the_ignored_settings_that_were_given_are_reported():
-    arguments = parser().parse_args(["run", "--feature-gates", "MPSSupport=true,"])
+    arguments = parser().parse_args(["run"])
     environment = {"IMAGE_NAME": "driver:1", "NAMESPACE": "", "NODE_NAME": "node1"}
 
-    assert set(settings.ignored(arguments, environment)) == {"--feature-gates", "--image-name"}
+    assert set(settings.ignored(arguments, environment)) == {"--image-name"}
+
+
+@pytest.mark.parametrize(
+    ("gates", "is_on", "ignored"),
+    [
+        ("", False, []),
+        ("MPSSupport=true, DynamicMIG = True,", True, ["MPSSupport"]),
+        ("DynamicMIG=false,Other=maybe", False, ["Other"]),
+        ("DynamicMig=true", False, ["DynamicMig"]),
+    ],
+)
+def test_one_feature_gate_has_an_effect_and_the_others_are_named(gates, is_on, ignored):
+    chosen = read(FEATURE_GATES=gates)
+
+    assert (chosen.dynamic_mig, chosen.ignored_gates) == (is_on, ignored)
+    with pytest.raises(PluginError, match="DynamicMIG is =true or =false"):
+        read(FEATURE_GATES=f"{gates},DynamicMIG=on")

@@ -14,6 +14,7 @@ from dra_driver.plan import device_names, mistakes
 from dra_driver.plan.allocation import ClaimRef, is_uid
 from dra_driver.plan.claim import NodeInfo, missing_device, our_results, plan_claim
 from dra_driver.plan.model import ClaimPlan, Record
+from dra_driver.state.dynamic_mig import DynamicMig
 from dra_driver.state.published_layouts import PublishedLayouts
 
 # The kubelet retries a failed prepare only after a minute, so a short outage is waited out here.
@@ -28,6 +29,7 @@ class Planner:
     workloads: Workloads
     inventory: Inventory
     layouts: PublishedLayouts
+    dynamic: DynamicMig
     problems: ClaimProblems
 
     def plan(self, claim: ClaimRef, known: Record | None) -> ClaimPlan:
@@ -47,7 +49,8 @@ class Planner:
         allocation = self.reader.fetch(claim, timeout)
         results = our_results(allocation)
         names = {device_names.parse(result.device).gpu for result in results}
-        gpus = self.inventory.current(expecting=names).gpus
+        if not names <= (gpus := self.dynamic.to_prepare(self.inventory.current())).keys():
+            gpus = self.dynamic.to_prepare(self.inventory.current(expecting=names))
         layouts = self.layouts.of_results(results, gpus)
         modes = self.layouts.budget_modes
         bursting = [name for name in names if name in gpus and modes.of(gpus[name]) == "Burst"]
@@ -58,9 +61,11 @@ class Planner:
 
     def hardware_for(self, plan: ClaimPlan) -> Hardware:
         """Raises if one of the plan's GPUs is missing."""
-        hardware = self.inventory.current(expecting=(device.gpu for device in plan.devices))
+        hardware = self.inventory.current()
+        if not all(hardware.find(each.gpu, each.admin) for each in plan.devices):
+            hardware = self.inventory.current(expecting=(each.gpu for each in plan.devices))
         for device in plan.devices:
-            if device.gpu not in hardware.gpus:
+            if not hardware.find(device.gpu, device.admin):
                 raise missing_device(device.name, self.node_name, hardware.gpus)
         return hardware
 

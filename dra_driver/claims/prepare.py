@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import structlog
+from msgspec.structs import replace
 
 from dra_driver.claims.in_use import InUse
 from dra_driver.claims.planner import Planner
@@ -20,7 +21,7 @@ from dra_driver.concurrency import deadlines
 from dra_driver.concurrency.waiting import attempts
 from dra_driver.errors import PluginError, is_unwritable
 from dra_driver.plan.allocation import ClaimRef, is_uid
-from dra_driver.plan.model import ClaimPlan, Record
+from dra_driver.plan.model import ClaimPlan, Device, Record
 from dra_driver.state.locks import Locks
 from dra_driver.state.records import Records
 
@@ -42,6 +43,8 @@ class Claims:
     planner: Planner
     reservations: Reservations
     in_use: InUse
+    create: Step
+    """Makes the claim's devices exist. The other steps see the hardware as it leaves it."""
     gpu_steps: Sequence[Step]
     """They change what all claims on a GPU share, and so are undone under the GPU's lock."""
     claim_steps: Sequence[Step]
@@ -66,6 +69,7 @@ class Claims:
         raise busy
 
     def apply(self, record: Record, *, recheck: bool = False) -> None:
+        self.create.apply(Target(record.plan, self.planner.inventory.current(), recheck))
         target = Target(record.plan, self.planner.hardware_for(record.plan), recheck)
         for step in (*self.gpu_steps, *self.claim_steps, self.hand_out):
             step.apply(target)
@@ -85,7 +89,7 @@ class Claims:
                     step.undo(record)
             # Of two claims that leave a GPU at once, one must see that it is the last.
             with self.locks.devices(record.plan.held):
-                for step in reversed(self.gpu_steps):
+                for step in (*reversed(self.gpu_steps), self.create):
                     with _noting(disk_errors):
                         step.undo(record)
                 if not disk_errors:
@@ -110,7 +114,7 @@ class Claims:
         if self.in_use.is_idle(known):
             self.release(plan.claim.uid)
             return self.reservations.add(plan)
-        if known.plan.devices == plan.devices:
+        if _as_used(known.plan) == _as_used(plan):
             return known
         raise DeviceBusy(known.plan.devices[0].name, [known.plan])
 
@@ -141,6 +145,11 @@ class Claims:
                 with contextlib.suppress(FilesLeft):
                     self.release(record.plan.claim.uid)
             raise
+
+
+def _as_used(plan: ClaimPlan) -> list[Device]:
+    """To a running pod it is all one who made its MIG device."""
+    return [replace(device, partition=None) for device in plan.devices]
 
 
 @contextlib.contextmanager

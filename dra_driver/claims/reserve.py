@@ -10,6 +10,7 @@ from dra_driver.plan.layout import WHOLE, Layout
 from dra_driver.plan.model import ClaimPlan, Device, Record
 from dra_driver.plan.shares import is_laid_out_as
 from dra_driver.state.locks import Locks
+from dra_driver.state.mig_instances import MigInstances
 from dra_driver.state.pending_resets import PendingResets
 from dra_driver.state.records import VERSION, Records
 
@@ -33,11 +34,13 @@ class Reservations:
     locks: Locks
     inventory: Inventory
     resets: PendingResets
+    instances: MigInstances
 
     def add(self, plan: ClaimPlan, replacing: Record | None = None) -> Record:
         """The scheduler can be ahead of the node: this is the last guard against double booking."""
         with self.locks.devices(plan.held):
             others = self.records.other_than(plan.claim.uid)
+            check_overlap(plan, others)
             modes = {}
             for gpu in sorted(plan.gpus):
                 neighbours = [other for other in others if gpu in other.plan.gpus]
@@ -45,6 +48,9 @@ class Reservations:
                 holders = [*neighbours, *([replacing] if replacing else [])]
                 if (mode := self._earlier_compute_mode(plan, gpu, holders)) is not None:
                     modes[gpu] = mode
+            for device in plan.held:
+                if device.partition and (parent := self.inventory.current().mig.get(device.parent)):
+                    self.instances.remove_unclaimed(parent, device.partition.placement)
             record = Record(VERSION, plan, modes)
             self.records.write(record)
         return record
@@ -53,13 +59,36 @@ class Reservations:
         """While a reset is pending, or a record has a mode, NVML shows the one that a claim set."""
         # A reset would change the GPU under the claims that are on it.
         pending = None if holders else self.resets.retry(gpu).compute_mode
-        hardware = self.inventory.current()
-        if pending is not None or wanted_mode(plan, hardware.gpus[gpu]) is None:
+        if pending is not None or wanted_mode(plan, gpu) is None:
             return pending
         for holder in sorted(holders, key=lambda record: record.is_partial):  # Those only guess.
             if gpu in holder.earlier_compute_modes:
                 return holder.earlier_compute_modes[gpu]
-        return compute_mode.read(hardware.driver, hardware.gpus[gpu])
+        hardware = self.inventory.current()  # The GPU may still be in MIG mode.
+        return compute_mode.read(hardware.driver, hardware.find(gpu, True) or hardware.gpus[gpu])
+
+
+def check_overlap(plan: ClaimPlan, others: list[Record]) -> None:
+    """MIG devices that are created on demand overlap, and schedulers have had bugs with that."""
+    parents = {device.parent for device in plan.held}
+    near = [(o.plan, d) for o in others for d in o.plan.held if d.parent in parents]
+    for device in plan.held:
+        if twin := next((each for each in plan.held if _overlap(device, each)), None):
+            raise PluginError(
+                f"The scheduler gave the claim {device.name} and {twin.name}, which overlap.",
+                "Delete the pod, and check that the scheduler has the gate "
+                "DRAPartitionableDevices on.",
+            )
+        if holders := [other for other, theirs in near if _overlap(device, theirs)]:
+            raise DeviceBusy(f"The place of {device.name}", holders)
+
+
+def _overlap(one: Device, other: Device) -> bool:
+    if one.parent != other.parent or one.gpu == other.gpu:
+        return False
+    if one.partition and other.partition:
+        return one.partition.placement.overlaps(other.partition.placement)
+    return bool(one.partition or other.partition) and one.type != other.type
 
 
 def check_room(plan: ClaimPlan, gpu: str, neighbours: list[Record]) -> None:

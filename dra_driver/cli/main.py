@@ -108,6 +108,9 @@ def _serve(arguments: argparse.Namespace) -> int:
     logs.configure(chosen.logging_format, chosen.log_verbosity)
     for flag, reason in settings.ignored(arguments, os.environ).items():
         log.info("Setting ignored", flag=flag, reason=reason)
+    if gates := chosen.ignored_gates:
+        reason = "only DynamicMIG has an effect: time-slicing, MPS and health checks are always on"
+        log.info("Setting ignored", flag="--feature-gates", gates=gates, reason=reason)
     if chosen.config.ignored_keys:
         log.info("Keys of the config file ignored", keys=list(chosen.config.ignored_keys))
     skip_initialisers("kubernetes", "kubernetes.config", "pyroute2")

@@ -1,6 +1,7 @@
 """A GPU as ResourceSlice devices, under the names that NVIDIA's DRA driver uses."""
 
 import re
+from collections.abc import Mapping
 
 from dra_driver.cluster.api import Json
 from dra_driver.config import quantity
@@ -11,12 +12,15 @@ from dra_driver.plan.layout import WHOLE, Layout
 _MAX_STRING = 64
 
 
-def describe(gpu: Gpu, layout: Layout = WHOLE) -> list[Json]:
+def describe(
+    gpu: Gpu, layout: Layout = WHOLE, engines: Mapping[str, int] | None = None
+) -> list[Json]:
+    """`engines` are more capacities of a whole GPU."""
     if layout.kind == "slices":
         by_cut = {cut: _slice(gpu, layout, cut) for cut in layout.sizes}
         return [{"name": name, **by_cut[cut]} for name, cut in layout.slices(gpu.name).items()]
     device: Json = {"attributes": _attributes(gpu, layout)}
-    if capacity := _capacity(gpu, layout):
+    if capacity := _capacity(gpu, layout, engines or {}):
         device["capacity"] = capacity
     if layout.kind == "consumable":
         device["allowMultipleAllocations"] = True
@@ -75,8 +79,8 @@ def _attributes(gpu: Gpu, layout: Layout, profile: str | None = None) -> Json:
     return attributes
 
 
-def _capacity(gpu: Gpu, layout: Layout) -> Json:
-    amounts = dict(gpu.mig.capacities) if gpu.mig else {}
+def _capacity(gpu: Gpu, layout: Layout, engines: Mapping[str, int]) -> Json:
+    amounts = dict(gpu.mig.capacities if gpu.mig else engines)
     if layout.kind == "consumable":
         # Without a policy, the first consumer would take all of a MIG device's engines.
         return {name: _consumable(n, 0, 0) for name, n in amounts.items() if n} | _amounts(layout)

@@ -28,6 +28,7 @@ _UUID = re.compile(r"(GPU|MIG|MIG-GPU)-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}
 
 Mode = Literal["Isolated", "Pooled", "TimeSliced", "Excluded"]
 Placement = Literal["Pack", "Spread"]
+MigMode = Literal["Dynamic", "Static"]
 BudgetMode = Literal["Report", "Enforce", "Burst"]
 Count = Annotated[int, Meta(ge=1, le=MAX_SLICES)]
 Multiple = Annotated[int, Meta(ge=2, le=32)]
@@ -86,6 +87,9 @@ class Profile(Strict, frozen=True):
     multi_user: Annotated[bool, doc("Start a pool in multi-user mode.")] = False
     resource_name: Annotated[str | None, doc("The class's extended resource.")] = None
     budgets: Annotated[Budgets, doc("What happens to a claim over its share.")] = Budgets()
+    mig: Annotated[
+        MigMode | None, doc("Dynamic: create MIG devices on demand. Unset: the gate DynamicMIG.")
+    ] = None
 
     @property
     def is_sliced(self) -> bool:
@@ -230,6 +234,8 @@ def _profile_errors(profile: Profile) -> Iterator[Finding]:
         (profile.max_share is not None and lacks_mps, "maxShare", "needs MPS.", use_mps),
         (sizes and lacks_mps, "sizes", "needs MPS.", use_mps),
         (together and lacks_mps, "keepTogether", "needs MPS.", use_mps),
+        (profile.mig == "Dynamic" and is_sliced, "mig", "is Dynamic.", "Remove count and size."),
+        (profile.mig == "Dynamic" and mode == "Excluded", "mig", "is Dynamic.", "Remove mode."),
         (_exceeds_max_share(profile), "maxShare", "is less than size.", "Raise it."),
     ]
     yield from (Finding((key,), why, fix, "Conflict") for met, key, why, fix in conflicts if met)

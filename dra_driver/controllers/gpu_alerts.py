@@ -13,7 +13,9 @@ class GpuAlerts:
 
     def reconcile(self) -> None:
         node = self._status.snapshot()
-        self._problems.report("health", sorted(filter(None, map(node.gpu_problem, node.faults))))
+        self._problems.report(
+            "health", sorted(set(filter(None, map(node.gpu_problem, node.faults))))
+        )
         affected = {
             (record.plan.claim, problem)
             for record in node.records.values()

@@ -8,6 +8,7 @@ more, and is done only for the claims in `_to_apply`.
 import contextlib
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -69,6 +70,7 @@ class Supervisor:
         self._last_exits: dict[str, _Exit] = {}  # By daemon.
         self._to_apply: set[str] = set()
         self._faulty_gpus: set[str] = set()
+        self._hardware = claims.in_use.inventory.known()
         monitors.on_frozen.append(self._requeue)
 
     def adopt(self) -> None:
@@ -94,6 +96,17 @@ class Supervisor:
         for uid in uids or self._records.uids():
             self._to_apply.add(uid)
             self._requeue(uid)
+
+    def note_hardware(self) -> None:
+        """A MIG device that comes or goes concerns no claim on another device."""
+        before, now = self._hardware, self._claims.in_use.inventory.known()
+        self._hardware = now
+        if not (before and now and replace(before, cards=now.cards) == now):
+            self.apply_again()
+            return
+        for record in self._records.all():
+            if any(before.gpus.get(d.gpu) != now.gpus.get(d.gpu) for d in record.plan.devices):
+                self.apply_again(record.plan.claim.uid)
 
     def note_faults(self, faulty_gpus: Iterable[str]) -> None:
         """A reset undoes a GPU's settings, and repairs on it may be backing off."""

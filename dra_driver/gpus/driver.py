@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dra_driver.errors import PluginError
 from dra_driver.gpus.libraries import find_libraries
+from dra_driver.host import processes
 from dra_driver.host.view import Host, resolve_inside, under
 
 MULTIARCH = f"{platform.machine()}-linux-gnu"
@@ -166,3 +167,11 @@ def _nvml_candidates(root: DriverRoot, directory: Path) -> Iterator[Path]:
 def _identity(file: Path) -> tuple[int, int]:
     status = file.stat()
     return status.st_dev, status.st_ino
+
+
+def driver_run() -> str:
+    """Changes at a reboot and when the kernel module is loaded again. Both reset all GPUs."""
+    try:
+        return f"{processes.boot_id()}/{Path('/sys/module/nvidia').stat().st_ino}"
+    except FileNotFoundError:
+        return processes.boot_id()

@@ -1,14 +1,29 @@
 """What NVML and sysfs say about each GPU."""
 
-import os
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-
-from dra_driver.gpus import nvml
-from dra_driver.gpus.driver import Driver
+from typing import NamedTuple
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+_HOPPER = (9, 0)
+
+
+class Placement(NamedTuple):
+    """A MIG profile, at a place on its GPU."""
+
+    profile_id: int
+    start: int
+    size: int
+
+    @property
+    def slices(self) -> range:
+        """Of memory."""
+        return range(self.start, self.start + self.size)
+
+    def overlaps(self, other: "Placement") -> bool:
+        return self.start < other.start + other.size and other.start < self.start + self.size
 
 
 @dataclass(frozen=True)
@@ -22,6 +37,9 @@ class MigInstance:
     compute_instance: int
     memory_mib: int
     capacities: Mapping[str, int]
+    placement: Placement
+    is_dynamic: bool = False
+    """The plugin has created it, or can. Until then it has neither UUID nor IDs."""
 
 
 @dataclass(frozen=True)
@@ -51,50 +69,74 @@ class Gpu:
         return self.mig.parent_uuid if self.mig else self.uuid
 
     @property
+    def is_dynamic(self) -> bool:
+        return bool(self.mig and self.mig.is_dynamic)
+
+    @property
+    def parent_name(self) -> str:
+        return f"gpu-{self.minor}"
+
+    @property
     def name(self) -> str:
-        return f"gpu-{self.minor}" + (f"-mig-{self.mig.label}" if self.mig else "")
+        return self.parent_name + (f"-mig-{self.mig.label}" if self.mig else "")
 
 
 @dataclass(frozen=True)
-class _Listing:
-    gpus: list[Gpu]
-    errors: dict[int, str | None]
-    lost: set[int]
+class GpuInstance:
+    id: int
+    placement: Placement
+    uuids: frozenset[str]
+    """Of its MIG devices. It has none without a compute instance."""
+    is_ours: bool = False
 
 
-def read_gpus(driver: Driver, before: Collection[Gpu]) -> tuple[list[Gpu], dict[int, str | None]]:
-    """By minor number. A lost GPU stays as it was before, so that it can be tainted."""
-    listing = nvml.call(driver, "list the GPUs", _Listing, "gpus")
-    gpus = [
-        replace(gpu, pcie_root=_pcie_root(bus_id), numa_node=_numa_node(bus_id))
-        if (bus_id := gpu.pci_bus_id)
-        else gpu
-        for gpu in listing.gpus
-    ]
-    # A lost GPU is known only by its index, and indexes shift when another is removed.
-    if all(gpu.index < len(listing.errors) for gpu in before):
-        gpus += [gpu for gpu in before if gpu.index in listing.lost]
-    for gpu in gpus:
-        listing.errors.pop(gpu.index, None)
-    return sorted(gpus, key=lambda gpu: (gpu.minor, gpu.name)), listing.errors
+@dataclass(frozen=True)
+class MigGpu:
+    """A physical GPU that has a MIG mode."""
 
+    whole: Gpu
+    is_on: bool
+    is_pending: bool
+    """Whether a change to the other mode has been asked for, and has not taken effect."""
+    existing: list[MigInstance]
+    possible: list[MigInstance] = field(default_factory=list)
+    instances: list[GpuInstance] = field(default_factory=list)
+    error: str = ""
+    """Why NVML lists neither of the last two."""
 
-def physical_uuids(driver: Driver) -> list[str | None]:
-    """By index. None for a GPU that does not answer."""
-    return nvml.call(driver, "count the GPUs", list[str | None], "uuids")
+    @property
+    def name(self) -> str:
+        return self.whole.name
 
+    @property
+    def uuid(self) -> str:
+        return self.whole.uuid
 
-def _pcie_root(bus_id: str) -> str | None:
-    try:
-        parts = os.readlink(PCI_DEVICES / bus_id).split("/")
-    except OSError:
-        return None
-    return next((part for part in parts if part.startswith("pci")), None)
+    @property
+    def can_switch(self) -> bool:
+        """Before Hopper, a change of mode takes a reset of the GPU."""
+        return self.whole.compute_capability >= _HOPPER
 
+    @property
+    def devices(self) -> list[Gpu]:
+        """What CUDA can run on now."""
+        return list(map(self._device, self.existing)) if self.is_on else [self.whole]
 
-def _numa_node(bus_id: str) -> int | None:
-    try:
-        node = int((PCI_DEVICES / bus_id / "numa_node").read_text())
-    except (OSError, ValueError):
-        return None
-    return node if node >= 0 else None
+    @cached_property
+    def partitions(self) -> dict[str, Gpu]:
+        """By name, every MIG device that the GPU could have. They overlap."""
+        return {each.name: each for each in map(self._device, self.possible)}
+
+    def can_have(self, name: str) -> bool:
+        return name == self.name or name in self.partitions
+
+    def name_at(self, placement: Placement) -> str:
+        labels = (each.label for each in self.possible if each.placement == placement)
+        return f"{self.name}-mig-{next(labels, f'{placement.profile_id}-{placement.start}')}"
+
+    def instance_at(self, placement: Placement) -> GpuInstance | None:
+        return next((each for each in self.instances if each.placement == placement), None)
+
+    def _device(self, mig: MigInstance) -> Gpu:
+        memory = mig.memory_mib << 20
+        return replace(self.whole, uuid=mig.uuid, memory_bytes=memory, reserved_bytes=0, mig=mig)

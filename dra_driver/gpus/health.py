@@ -19,10 +19,11 @@ import structlog
 
 from dra_driver.concurrency.signals import Signal
 from dra_driver.gpus import nvml
-from dra_driver.gpus.driver import DriverUnavailable
-from dra_driver.gpus.gpu import Gpu, physical_uuids
+from dra_driver.gpus.driver import DriverUnavailable, driver_run
+from dra_driver.gpus.gpu import Gpu
 from dra_driver.gpus.inventory import Hardware, Inventory
-from dra_driver.host import files, processes
+from dra_driver.gpus.listing import physical_uuids
+from dra_driver.host import files
 from dra_driver.host.locks import LockFile
 
 log = structlog.get_logger()
@@ -81,11 +82,17 @@ class Health:
         """Sent when an Xid has arrived, so that check() can run at once."""
         self._inventory, self._directory, self._lock = inventory, directory, lock
         self._ignored = _HARMLESS_XIDS.union(ignored_xids)
+        self._faulty: list[tuple[Gpu, Fault]] = []
         self._lost: set[str] = set()
         self._responding: set[str] = set()
         self._ecc_errors: dict[str, int] = {}
         self._contained_at: dict[str, float] = {}
         self._unsaved: dict[str, _SavedXid] = {}  # On a full disk.
+
+    def fault_concerning(self, gpu: Gpu) -> Fault | None:
+        """Its own, or that of a device which shares hardware with it."""
+        shared = (fault for each, fault in self._faulty if _concerns(each, gpu))
+        return self._own_fault(gpu) or next(shared, None)
 
     def follow_xids(self) -> None:
         """Saves the Xids of the GPUs that check() has seen. It blocks until an error ends it."""
@@ -93,52 +100,58 @@ class Health:
             self._receive(xid)
 
     def check(self) -> None:
-        faults = {}
         with contextlib.suppress(DriverUnavailable):
             hardware = self._with_returned_gpus(self._inventory.last_seen())
-            gpus = list(hardware.gpus.values())
-            nvml.follow_xids_of(gpu.physical_uuid for gpu in gpus)
+            nvml.follow_xids_of(each.uuid for each in hardware.cards.values())
             readings = _read_vitals(hardware)
-            for gpu in gpus:
+            for gpu in _subjects(hardware):
                 self._save_new_ecc_errors(gpu, readings[gpu.physical_uuid])
             with_xid = {*files.names_in(self._directory), *self._unsaved}
-            for gpu in gpus:
-                if fault := self._check_gpu(gpu, readings[gpu.physical_uuid], gpu.uuid in with_xid):
-                    faults[gpu.name] = fault
-            self._publish(faults)
-            for uuid in with_xid - {gpu.uuid for gpu in gpus}:
-                if (saved := self._load(uuid)) and saved.driver_run != _driver_run():
-                    self._remove(uuid)
+            gpus = _subjects(hardware, with_xid)
+            found = [
+                self._check_gpu(g, readings[g.physical_uuid], _key(g) in with_xid) for g in gpus
+            ]
+            self._publish(self._by_name(gpus, found))
+            for key in with_xid - set(map(_key, gpus)):
+                if (saved := self._load(key)) and saved.driver_run != driver_run():
+                    self._remove(key)
 
     def look(self) -> None:
         """Like check(), for `status` and `doctor`: it changes no saved Xid."""
         hardware = self._inventory.last_seen()
-        gpus = hardware.gpus.values()
-        readings = _read_vitals(hardware)
-        faults = {}
+        gpus = _subjects(
+            hardware, files.names_in(self._directory) if self._directory.exists() else ()
+        )
+        readings, found = _read_vitals(hardware), []
         for gpu in gpus:
-            saved = self._load(gpu.uuid)
-            xid = saved.xid if saved and saved.driver_run == _driver_run() else None
-            if fault := self._fault_from(gpu, readings[gpu.physical_uuid], xid):
-                faults[gpu.name] = fault
-        self.faults = faults
+            saved = self._load(_key(gpu))
+            xid = saved.xid if saved and saved.driver_run == driver_run() else None
+            found.append(self._fault_from(gpu, readings[gpu.physical_uuid], xid))
+        self.faults = self._by_name(gpus, found)
+
+    def _own_fault(self, gpu: Gpu) -> Fault | None:
+        return next((fault for each, fault in self._faulty if each.name == gpu.name), None)
+
+    def _by_name(self, gpus: list[Gpu], found: list[Fault | None]) -> dict[str, Fault]:
+        self._faulty = [(gpu, fault) for gpu, fault in zip(gpus, found, strict=True) if fault]
+        return {gpu.name: fault for gpu in gpus if (fault := self.fault_concerning(gpu))}
 
     def _with_returned_gpus(self, hardware: Hardware) -> Hardware:
         """Scans again if a GPU that the last scan could not read answers, as no event says so."""
         before = self._responding
         self._responding = set(filter(None, physical_uuids(hardware.driver)))
-        if self._responding - before - {gpu.physical_uuid for gpu in hardware.gpus.values()}:
+        if self._responding - before - {each.uuid for each in hardware.cards.values()}:
             self._inventory.rescan()
         return self._inventory.last_seen()
 
     def _save_new_ecc_errors(self, gpu: Gpu, now: Vitals) -> None:
-        if now.ecc_errors is None or now.needs_recovery is not None:
+        if now.ecc_errors is None or now.needs_recovery is not None or gpu.is_dynamic:
             return
         has_risen = now.ecc_errors > self._ecc_errors.get(gpu.uuid, now.ecc_errors)
         if has_risen:
             with self._lock.hold("health", _LOCK_TIMEOUT):
                 if self._load(gpu.uuid) is None:
-                    self._save(gpu.uuid, _SavedXid(_NEW_ECC_ERRORS, time.time(), _driver_run()))
+                    self._save(gpu.uuid, _SavedXid(_NEW_ECC_ERRORS, time.time(), driver_run()))
         self._ecc_errors[gpu.uuid] = now.ecc_errors
 
     def _publish(self, faults: dict[str, Fault]) -> None:
@@ -153,12 +166,12 @@ class Health:
 
     def _check_gpu(self, gpu: Gpu, now: Vitals, has_saved_xid: bool) -> Fault | None:
         if now.is_lost:
-            self._lost.add(gpu.uuid)
+            self._lost.add(_key(gpu))
             return self._fault_from(gpu, now, None)
-        if now.is_lost is None and gpu.name in self.faults:
-            return self.faults[gpu.name]
-        came_back = gpu.uuid in self._lost
-        self._lost.discard(gpu.uuid)
+        if now.is_lost is None and (own := self._own_fault(gpu)):
+            return own
+        came_back = _key(gpu) in self._lost
+        self._lost.discard(_key(gpu))
         xid = self._unresolved_xid(gpu, now, came_back) if has_saved_xid else None
         return self._fault_from(gpu, now, xid)
 
@@ -170,7 +183,7 @@ class Health:
             if now.needs_recovery is None:
                 fix += (
                     " Drivers before 570 do not report resets. After resetting the GPU, delete "
-                    f"{self._directory / gpu.uuid} on the node."
+                    f"{self._directory / _key(gpu)} on the node."
                 )
             return Fault("xid", str(xid), f"{gpu.name} reported the fatal Xid {xid}.", fix)
         if xid == _NEW_ECC_ERRORS or (now.ecc_errors and now.needs_recovery):
@@ -181,18 +194,18 @@ class Health:
 
     def _unresolved_xid(self, gpu: Gpu, now: Vitals, came_back: bool) -> int | None:
         with self._lock.hold("health", _LOCK_TIMEOUT):
-            if (saved := self._load(gpu.uuid)) is None:
+            if (saved := self._load(_key(gpu))) is None:
                 return None
             driver_has_decided = (
                 saved.needed_recovery or time.time() - saved.time > _RECOVERY_ACTION_DELAY
             )
             has_recovered = now.needs_recovery is False and driver_has_decided
-            was_reset = came_back or saved.driver_run != _driver_run()
+            was_reset = came_back or saved.driver_run != driver_run()
             if has_recovered or was_reset or self._is_harmless(gpu, saved, now):
-                self._remove(gpu.uuid)
+                self._remove(_key(gpu))
                 return None
             if now.needs_recovery and not saved.needed_recovery:
-                self._save(gpu.uuid, msgspec.structs.replace(saved, needed_recovery=True))
+                self._save(_key(gpu), msgspec.structs.replace(saved, needed_recovery=True))
             return saved.xid
 
     def _is_harmless(self, gpu: Gpu, saved: _SavedXid, now: Vitals) -> bool:
@@ -205,18 +218,17 @@ class Health:
         is_fatal = xid.number not in self._ignored
         if xid.number == _CONTAINED_ECC_ERROR:
             self._contained_at[xid.physical_uuid] = time.time()
-        on_gpu = [g for g in self._inventory.known_gpus() if g.physical_uuid == xid.physical_uuid]
-        affected = {
-            gpu.uuid: gpu.name
-            for gpu in on_gpu
-            if not gpu.mig or xid.gpu_instance in (None, gpu.mig.gpu_instance)
-        }
+        hardware = self._inventory.known()
+        known = _subjects(hardware) if hardware else []
+        on_gpu = [gpu for gpu in known if gpu.physical_uuid == xid.physical_uuid]
+        inside = [gpu for gpu in on_gpu if gpu.mig and gpu.mig.gpu_instance == xid.gpu_instance]
+        affected = {_key(gpu): gpu.name for gpu in inside or on_gpu if inside or not gpu.is_dynamic}
         # No GPU is known while scans fail, which a fatal Xid can cause.
         for uuid, name in affected.items() if on_gpu else [(xid.physical_uuid,) * 2]:
             log.warning("Xid", device=name, xid=xid.number, fatal=is_fatal)
             if is_fatal:
                 with self._lock.hold("health", _LOCK_TIMEOUT):
-                    self._save(uuid, _SavedXid(xid.number, time.time(), _driver_run()))
+                    self._save(uuid, _SavedXid(xid.number, time.time(), driver_run()))
         self.on_xid.send()
 
     def _load(self, uuid: str) -> _SavedXid | None:
@@ -243,13 +255,29 @@ class Health:
 
 
 def _read_vitals(hardware: Hardware) -> dict[str, Vitals]:
-    uuids = {gpu.physical_uuid for gpu in hardware.gpus.values()}
+    uuids = {each.uuid for each in hardware.cards.values()}
     return nvml.call(hardware.driver, "check the GPUs", dict[str, Vitals], "vitals", uuids)
 
 
-def _driver_run() -> str:
-    """Changes at a reboot and when the kernel module is loaded again. Both reset all GPUs."""
-    try:
-        return f"{processes.boot_id()}/{Path('/sys/module/nvidia').stat().st_ino}"
-    except FileNotFoundError:
-        return processes.boot_id()
+def _key(gpu: Gpu) -> str:
+    """Names a saved Xid. That of a created instance is about its place, and outlasts it."""
+    return f"{gpu.physical_uuid}.{gpu.mig.label}" if gpu.mig and gpu.is_dynamic else gpu.uuid
+
+
+def _subjects(hardware: Hardware, with_xid: Collection[str] = ()) -> list[Gpu]:
+    """The devices that exist, GPUs in MIG mode, and instances that have left an Xid behind."""
+    found = dict(hardware.gpus)
+    for gpu in hardware.mig.values():
+        found.setdefault(gpu.name, gpu.whole)
+        for name, each in gpu.partitions.items() if with_xid else ():
+            if _key(each) in with_xid:
+                found.setdefault(name, each)
+    return list(found.values())
+
+
+def _concerns(faulty: Gpu, gpu: Gpu) -> bool:
+    """A MIG device that was made by hand has all its faults under its own name."""
+    is_by_hand = any(each.mig and not each.is_dynamic for each in (faulty, gpu))
+    if is_by_hand or faulty.physical_uuid != gpu.physical_uuid:
+        return False
+    return not (faulty.mig and gpu.mig) or faulty.mig.placement.overlaps(gpu.mig.placement)

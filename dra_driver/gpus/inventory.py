@@ -3,15 +3,19 @@
 import threading
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from pathlib import Path
 
 import structlog
 
 from dra_driver.concurrency.signals import Signal
 from dra_driver.errors import PluginError
 from dra_driver.gpus import nvml, pause
+from dra_driver.gpus.created import CreatedInstances
 from dra_driver.gpus.driver import Driver, DriverHung, DriverRoot, DriverUnavailable, find_driver
-from dra_driver.gpus.gpu import Gpu, read_gpus
+from dra_driver.gpus.gpu import Gpu, MigGpu
+from dra_driver.gpus.listing import Card, read_gpu, read_gpus
 from dra_driver.gpus.nvml.child import stamp
 
 log = structlog.get_logger()
@@ -20,10 +24,30 @@ log = structlog.get_logger()
 @dataclass(frozen=True)
 class Hardware:
     driver: Driver
-    gpus: Mapping[str, Gpu]
-    left_out: Mapping[int, str | None]
-    """By index, NVML's error for each GPU not in `gpus`. None is MIG mode with no device."""
+    cards: Mapping[int, Card]
+    errors: Mapping[int, str]
+    """Both by index. A GPU that NVML cannot read is in the second."""
     pause_stamp: object
+
+    @cached_property
+    def gpus(self) -> Mapping[str, Gpu]:
+        """What CUDA can run on now, by name."""
+        cards = self.cards.values()
+        found = [gpu for c in cards for gpu in (c.devices if isinstance(c, MigGpu) else [c])]
+        return {gpu.name: gpu for gpu in sorted(found, key=lambda gpu: (gpu.minor, gpu.name))}
+
+    @cached_property
+    def mig(self) -> Mapping[str, MigGpu]:
+        return {each.name: each for each in self.cards.values() if isinstance(each, MigGpu)}
+
+    def find(self, name: str, only_to_look: bool = False) -> Gpu | None:
+        """To look at a MIG device that is not there, or at a GPU in MIG mode, one gets the GPU."""
+        parents = (gpu.whole for gpu in self.mig.values() if gpu.can_have(name))
+        return self.gpus.get(name) or (next(parents, None) if only_to_look else None)
+
+    def with_gpu(self, gpu: MigGpu) -> "Hardware":
+        same = [n for n, each in self.cards.items() if each.uuid == gpu.uuid]
+        return replace(self, cards={**self.cards, **dict.fromkeys(same, gpu)})
 
 
 @dataclass(frozen=True)
@@ -33,14 +57,16 @@ class Failure:
 
 
 class Inventory:
-    def __init__(self, root: DriverRoot) -> None:
-        self.root = root
+    def __init__(self, root: DriverRoot, created: Path | None = None) -> None:
+        self.root, self.created = root, CreatedInstances(created)
         self.on_change = Signal()
         self.driver: Driver | None = None
         """The installed driver, even if it is not loaded or does not answer."""
         self._seen: Hardware | Failure | None = None
         self._seen_as_of = 0.0
-        self._scanning = threading.Lock()
+        self._scanning, self._storing = threading.Lock(), threading.Lock()
+        self._latest: dict[str, tuple[float, MigGpu]] = {}
+        """By UUID, the reading that began last, and when."""
 
     def current(self, expecting: Iterable[str] = ()) -> Hardware:
         """The last scan, or a new one if that is visibly stale. Raises DriverUnavailable."""
@@ -51,10 +77,12 @@ class Inventory:
         """Like current(), but does not wait again for a driver that has already failed."""
         return _usable(seen) if isinstance(seen := self._seen, Failure) else self.current()
 
-    def known_gpus(self) -> list[Gpu]:
+    def known(self) -> Hardware | None:
         """Never scans."""
-        seen = self._seen
-        return list(seen.gpus.values()) if isinstance(seen, Hardware) else []
+        return seen if isinstance(seen := self._seen, Hardware) else None
+
+    def known_gpus(self) -> list[Gpu]:
+        return list(seen.gpus.values()) if (seen := self.known()) else []
 
     def is_stale(self) -> bool:
         """Whether there is no working driver, or the last scan is visibly out of date."""
@@ -66,7 +94,12 @@ class Inventory:
         with self._scanning:
             if (before := self._seen) and self._seen_as_of > asked_at:
                 return before
-            seen = self._seen = self._scan()
+            began, seen = time.monotonic(), self._scan()
+            with self._storing:
+                if isinstance(seen, Hardware):
+                    newest = [self._newest(gpu, began) for gpu in seen.mig.values()]
+                    seen = reduce(Hardware.with_gpu, newest, seen)
+                before, self._seen = self._seen, seen
         if seen != before:
             if isinstance(seen, Failure):
                 log.warning("No GPUs", reason=f"{seen.cause} {seen.fix}".strip())
@@ -74,6 +107,25 @@ class Inventory:
                 log.info("Found GPUs", driver=seen.driver.version, gpus=list(seen.gpus))
             self.on_change.send()
         return seen
+
+    def rescan_gpu(self, gpu: MigGpu) -> MigGpu:
+        """One GPU, which neither waits for a scan of all nor holds one up."""
+        began, found = time.monotonic(), read_gpu(self.last_seen().driver, self.created, gpu)
+        with self._storing:
+            before, found = self._seen, self._newest(found, began)
+            seen = self._seen = before.with_gpu(found) if isinstance(before, Hardware) else before
+        if seen != before:
+            self.on_change.send()
+        return found
+
+    def _newest(self, gpu: MigGpu, began: float) -> MigGpu:
+        then, earlier = self._latest.get(gpu.uuid, (began, gpu))
+        if then > began:
+            return earlier
+        if not (gpu.possible or gpu.error):  # Some drivers list them only in MIG mode.
+            gpu = replace(gpu, possible=earlier.possible)
+        self._latest[gpu.uuid] = began, gpu
+        return gpu
 
     def _fresh(self) -> Hardware | None:
         seen = self._seen
@@ -87,8 +139,8 @@ class Inventory:
             driver = self.driver = self._find_driver()
             pause_stamp = stamp(self.root.pause_file)
             pause.refuse_if_paused(self.root)
-            gpus, left_out = read_gpus(driver, self.known_gpus())
-            return Hardware(driver, {gpu.name: gpu for gpu in gpus}, left_out, pause_stamp)
+            before = self._seen.cards if isinstance(self._seen, Hardware) else {}
+            return Hardware(driver, *read_gpus(driver, self.created, before), pause_stamp)
         except DriverHung as error:  # Those who waited for this scan do not wait for another.
             self._seen_as_of = time.monotonic()
             return Failure(error.cause, error.fix)

@@ -141,6 +141,16 @@ def program_of(pid: int) -> str | None:
         return None
 
 
+def has_open(pid: int, path: str) -> bool:
+    """Goes by the end of the name, which a driver container's root comes before."""
+    with contextlib.suppress(OSError):
+        for fd in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if os.readlink(fd).endswith(path):
+                    return True
+    return False
+
+
 def describe(pid: int) -> str:
     """A process for a message. Its name is left out, as tenants read these messages."""
     uid = uid_of(pid)

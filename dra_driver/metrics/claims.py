@@ -1,5 +1,6 @@
 """Metrics of GPUs and claims. They are worked out at each scrape, so they leave with the claim."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
 
@@ -35,6 +36,7 @@ class ClaimMetrics(Collector):
         devices = node.all_devices()
         yield _prepared_devices(node, devices)
         yield _health(node)
+        yield _mig_devices(node)
         families = {
             name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
                 _PREFIX + name, description, labels=_LABELS
@@ -90,6 +92,22 @@ def _health(node: Snapshot) -> Metric:
         "0 after a fatal Xid or ECC error, or if the GPU is lost or needs a reset.",
         labels=["node", "gpu", "uuid"],
     )
-    for name, gpu in node.gpus.items() if node.is_health_known else ():
-        family.add_metric([node.node_name, name, gpu.uuid], name not in node.faults)
+    for gpu in node.gpus_with_parents if node.is_health_known else ():
+        family.add_metric([node.node_name, gpu.name, gpu.uuid], gpu.name not in node.faults)
+    return family
+
+
+def _mig_devices(node: Snapshot) -> Metric:
+    family = GaugeMetricFamily(
+        "nvidia_dra_mig_devices",
+        "MIG devices that exist. `mig` is Dynamic if the plugin created them, else Static.",
+        labels=["node", "gpu", "profile", "mig"],
+    )
+    counts = Counter(
+        (gpu.parent_name, gpu.mig.profile, "Dynamic" if gpu.is_dynamic else "Static")
+        for gpu in node.gpus.values()
+        if gpu.mig
+    )
+    for labels, count in counts.items():
+        family.add_metric([node.node_name, *labels], count)
     return family

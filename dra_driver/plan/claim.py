@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from dra_driver.config import opaque, quantity
 from dra_driver.config.strict import InvalidConfig, blaming
-from dra_driver.errors import PluginError, quoted
+from dra_driver.errors import PluginError, listed, quoted
 from dra_driver.gpus.gpu import Gpu
 from dra_driver.plan import device_names, precedence
 from dra_driver.plan.allocation import DRIVER_NAME, Allocation, ClaimRef, Result
 from dra_driver.plan.layout import WHOLE, Layout
 from dra_driver.plan.limits import gpus_of, limits_of
-from dra_driver.plan.model import ClaimPlan, Device, MpsGroup, daemon_name, pool_name
+from dra_driver.plan.model import ClaimPlan, Device, MpsGroup, Partition, daemon_name, pool_name
 from dra_driver.plan.precedence import Candidate, Options
 from dra_driver.plan.shares import check_pooled, check_size, share_of
 
@@ -90,7 +90,7 @@ class DeviceMissing(PluginError):
 def missing_device(name: str, node_name: str, gpus: Mapping[str, Gpu]) -> PluginError:
     return DeviceMissing(
         f"The claim was allocated {quoted(name)}, which {node_name} no longer offers (it has "
-        f"{', '.join(gpus) or 'no GPU'}).",
+        f"{listed(list(gpus), 16) or 'no GPU'}).",
         "Delete the pod, so that it is scheduled again.",
     )
 
@@ -121,6 +121,10 @@ def _draft(
     )
     if device.admin:  # It looks at a GPU that is somebody else's, so no config applies.
         return _Draft(device, gpu, layout)
+    if gpu.mig and gpu.is_dynamic:
+        device = replace(
+            device, partition=Partition(device.parent, gpu.mig.profile, *gpu.mig.placement)
+        )
     sharing = None
     if chosen := precedence.winner(ranked, result.request, is_mig=gpu.mig is not None):
         with blaming(chosen.origin):

@@ -113,13 +113,17 @@ def _asked(gpus: Sequence[Gpu], group: MpsGroup) -> dict[int, int]:
 
 
 def _by_position(gpus: Sequence[Gpu], by_key: Mapping[str, int]) -> dict[int, int]:
-    positions = {gpu.uuid: position for position, gpu in enumerate(gpus)}
+    # A MIG device that is created on demand gets a new UUID each time.
+    positions = {"" if gpu.is_dynamic else gpu.uuid: n for n, gpu in enumerate(gpus)}
     by_position: dict[int, int] = {}
     for key, mib in by_key.items():
         is_number = key.isascii() and key.isdecimal() and len(key) < 10
-        position = int(key) if is_number else positions.get(key)
+        position = int(key) if is_number else positions.get(key) if key else None
         if position is None or position >= len(gpus):
-            valid = ", ".join(f'"{number}" or "{uuid}"' for uuid, number in positions.items())
+            valid = ", ".join(
+                f'"{number}"' + (f' or "{uuid}"' if uuid else "")
+                for uuid, number in positions.items()
+            )
             raise InvalidConfig(
                 f"{PER_DEVICE_FIELD} has the key {quoted(key, 80)}, which is none of the GPUs "
                 f"that this config applies to. Use {valid}. Numbers outlast a change of GPUs."

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from dra_driver.gpus.gpu import Placement
 from dra_driver.plan import device_names
 from dra_driver.plan.allocation import ClaimRef
 from dra_driver.plan.layout import WHOLE, Layout
@@ -45,6 +46,20 @@ class Share(_Stored, frozen=True):
     compute: int | None = None
 
 
+class Partition(_Stored, frozen=True):
+    """A MIG device that is created on demand. Its UUID and IDs change, so they are looked up."""
+
+    parent: Name
+    profile: str
+    profile_id: int
+    start: int
+    size: int
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.profile_id, self.start, self.size)
+
+
 class Device(_Stored, frozen=True):
     name: Name
     request: str
@@ -57,6 +72,7 @@ class Device(_Stored, frozen=True):
     """None if the claim has the GPU to itself."""
     share_id: str | None = None
     inherited: bool = False
+    partition: Partition | None = None
 
     @property
     def gpu(self) -> str:

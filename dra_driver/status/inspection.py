@@ -8,9 +8,11 @@ from pathlib import Path
 import structlog
 
 from dra_driver.errors import PluginError
+from dra_driver.gpus import mig
 from dra_driver.gpus.driver import DriverUnavailable
 from dra_driver.gpus.inventory import Inventory
 from dra_driver.problems import Problem, Problems
+from dra_driver.state.dynamic_mig import DynamicMig
 from dra_driver.state.pending_resets import PendingResets
 from dra_driver.state.records import Records
 
@@ -25,10 +27,12 @@ class Inspection:
     inventory: Inventory
     records: Records
     resets: PendingResets
+    dynamic_mig: DynamicMig
     more_checks: Sequence[Check]
 
     def run(self) -> None:
-        for check in (self.directories, self.gpus, self.settings_to_restore, *self.more_checks):
+        own = (self.directories, self.gpus, self.mig, self.settings_to_restore)
+        for check in (*own, *self.more_checks):
             try:
                 self.problems.report(check.__name__, check())
             except (PluginError, OSError) as error:  # What the check found last time stands.
@@ -57,16 +61,35 @@ class Inspection:
         except DriverUnavailable as error:
             yield Problem.of("DriverUnavailable", error)
             return
-        if not (hardware.left_out or hardware.gpus):
+        if not (hardware.cards or hardware.errors):
             yield Problem("GPUNotPublished", "NVML lists no GPU.", "Look for NVRM lines in dmesg.")
-        for index, error_text in hardware.left_out.items():
-            cause, fix = (
-                (f"NVML cannot read it ({error_text})", "Look for NVRM and Xid lines in dmesg.")
-                if error_text
-                else ("it is in MIG mode and has no MIG device", "Create one, or turn MIG off.")
-            )
-            cause = f"The GPU with index {index} is not published: {cause}."
-            yield Problem("GPUNotPublished", cause, fix)
+        for index, text in hardware.errors.items():
+            cause = f"The GPU with index {index} is not published: NVML cannot read it ({text})."
+            yield Problem("GPUNotPublished", cause, "Look for NVRM and Xid lines in dmesg.")
+        for gpu in hardware.mig.values():
+            # One that the plugin is changing, or cannot tidy, is not the operator's to cut.
+            is_ours = self.inventory.created.read(gpu.uuid) is not None
+            if not (gpu.devices or is_ours or gpu.name in self.dynamic_mig.gpus(hardware)):
+                yield Problem(
+                    "GPUNotPublished",
+                    f"The GPU with index {gpu.whole.index} is not published: it is in MIG mode and "
+                    "has no MIG device.",
+                    "Create one, or turn MIG off.",
+                )
+
+    def mig(self) -> Iterator[Problem]:
+        """Of the GPUs whose MIG devices are to be created on demand."""
+        hardware = self.inventory.last_seen()
+        for gpu in self.dynamic_mig.wanted(hardware):
+            if gpu.is_pending:
+                yield Problem.of("MIGModePending", mig.pending_change(hardware.driver, gpu))
+            if gpu.error:
+                yield Problem(
+                    "ConfigIgnored",
+                    f"No MIG devices are created on {gpu.name}, as NVML does not list its profiles "
+                    f"and instances: {gpu.error}.",
+                    "Check nvidia-smi mig -lgip on the node, or give the GPU mig: Static.",
+                )
 
     def settings_to_restore(self) -> Iterator[Problem]:
         if gpus := sorted(self.resets.unclaimed_gpus()):

@@ -1,17 +1,20 @@
 """The node at one moment. `status`, metrics, claim status and the health stream all read this."""
 
+import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from dra_driver.config.quantity import MIB
+from dra_driver.errors import PluginError
 from dra_driver.gpus.driver import DriverUnavailable
-from dra_driver.gpus.gpu import Gpu
+from dra_driver.gpus.gpu import Gpu, MigGpu
 from dra_driver.gpus.health import Fault, Health
 from dra_driver.gpus.inventory import Inventory
 from dra_driver.plan.limits import limits_in_force
 from dra_driver.plan.model import ClaimPlan, Device, Record
 from dra_driver.problems import Problem
+from dra_driver.state.dynamic_mig import DynamicMig
 from dra_driver.state.records import Records
 from dra_driver.status.conditions import Conditions
 from dra_driver.status.enforcement import Enforcement, Enforcements
@@ -29,6 +32,14 @@ class Snapshot:
     conditions: Conditions
     uses: Mapping[UseKey, Use] | None
     enforcements: Enforcements
+    dynamic: Mapping[str, MigGpu] = field(default_factory=dict)
+    """The GPUs whose MIG devices are created on demand."""
+
+    @property
+    def gpus_with_parents(self) -> list[Gpu]:
+        """A GPU does not leave the reports while the plugin has it in MIG mode."""
+        found = {name: gpu.whole for name, gpu in self.dynamic.items()} | dict(self.gpus)
+        return sorted(found.values(), key=lambda gpu: (gpu.minor, gpu.name))
 
     def devices(self, plan: ClaimPlan) -> list["DeviceStatus"]:
         return [DeviceStatus(self, plan, device) for device in plan.devices]
@@ -39,7 +50,7 @@ class Snapshot:
     def gpu_problem(self, name: str) -> Problem | None:
         if fault := self.faults.get(name):
             return Problem("GPUUnhealthy", fault.cause, fault.fix)
-        if name not in self.gpus:
+        if name not in self.gpus and not any(gpu.can_have(name) for gpu in self.dynamic.values()):
             return Problem("GPUMissing", f"{name} or its driver is gone from {self.node_name}.")
         return None
 
@@ -120,6 +131,7 @@ class NodeStatus:
     conditions: Conditions
     gpu_use: GpuUse
     enforcements: Enforcements
+    dynamic_mig: DynamicMig
 
     def snapshot(self) -> Snapshot:
         """Made of what was last seen, so it is quick, and does not wait for a failed driver."""
@@ -137,7 +149,13 @@ class NodeStatus:
             self.conditions,
             uses,
             self.enforcements,
+            self._dynamic(),
         )
+
+    def _dynamic(self) -> Mapping[str, MigGpu]:
+        with contextlib.suppress(PluginError):
+            return self.dynamic_mig.gpus(self.inventory.last_seen())
+        return {}
 
     def gpus(self) -> Mapping[str, Gpu]:
         try:

@@ -69,6 +69,7 @@ STARTS_WITH = {
     "install.md": no_plugin,
 }
 PAGES = {page.name: page for page in guides.GUIDES if guides.steps(page)}
+del PAGES["mig.md"]  # e2e/mig runs it, on an H100.
 
 
 @pytest.fixture(scope="module")

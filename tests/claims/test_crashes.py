@@ -15,7 +15,9 @@ from tests.harness.shapes import (
     BASIC_SHAPES,
     ISOLATED_GPU,
     ISOLATED_SHARE,
+    OTHER_MIG,
     POOLED_SHARE,
+    SMALL_MIG,
     WHOLE_GPUS,
     share_the_last_gpus,
 )
@@ -113,9 +115,11 @@ def test_either_call_may_follow_a_crash_at_any_side_effect_of_either(make_rig, s
 
 def step_of(effect):
     """The line that decided on it. Within one step, a share's effects are those of any claim."""
+    files = "prepare|reserve|cdi|mps|compute_mode|time_slice|pending_resets|mig|mig_instances"
     return tuple(
         re.findall(
-            r" (?:prepare|reserve|cdi|mps|compute_mode|time_slice|pending_resets):\d+", effect
+            rf" (?:{files}):\d+",
+            effect,
         )
     )
 
@@ -156,3 +160,37 @@ def test_a_crash_at_any_step_of_a_share_spares_its_neighbour(make_rig, shape, is
     assert node() == before
     rig.plugin.unprepare(neighbour.claim)
     assert (rig.leftovers(), rig.driver.gpus) == ([], untouched)
+
+
+@pytest.mark.parametrize("is_alone", [True, False], ids=["the first and last", "beside another"])
+def test_a_crash_at_any_step_of_a_mig_device_leaks_none_and_spares_its_neighbour(
+    make_rig, is_alone
+):
+    rig = make_rig(plugin=KillablePlugin, gpus=1, profile="h100")
+    rig.environment["FEATURE_GATES"] = "DynamicMIG=true"
+    rig.start()
+    device, neighbour = (each.allocate(rig, ["gpu-0"]) for each in (SMALL_MIG, OTHER_MIG))
+    if not is_alone:
+        rig.plugin.prepare(neighbour.claim)
+        rig.container(neighbour.claim).hold()
+
+    def node():
+        working = [client.poll() is None for client in rig.workloads]
+        devices = rig.driver.mig_devices(0)
+        return sorted(rig.leftovers()), rig.instances(), devices, rig.driver.gpus, working
+
+    def prepare():
+        rig.plugin.prepare(device.claim)
+        assert device.is_in_force()
+        device.use()
+
+    def unprepare():
+        rig.plugin.unprepare(device.claim)
+        assert node() == before
+
+    before = node()
+    for _ in crashes(rig, "prepare", device.claim, step_of):
+        unprepare()
+    for _ in crashes(rig, "unprepare", device.claim, step_of):
+        prepare()
+    assert node() == before

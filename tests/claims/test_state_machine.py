@@ -24,6 +24,7 @@ from tests.harness.rig import Rig
 from tests.harness.shapes import (
     ALL_GPUS,
     ISOLATED_SHARE,
+    MIG_SHAPES,
     POOLED_GPU,
     SHAPES,
     WHOLE_GPUS,
@@ -44,7 +45,7 @@ class Node(RuleBasedStateMachine):
 
     def __init__(self, api):
         super().__init__()
-        self.rig = Rig(api, gpus=len(ALL_GPUS), plugin=KillablePlugin)
+        self.rig = Rig(api, gpus=len(ALL_GPUS), profile="h100", plugin=KillablePlugin)
         self.held = []
         """Prepare has been called, and no unprepare has succeeded since."""
         self.prepared = set()
@@ -71,6 +72,7 @@ class Node(RuleBasedStateMachine):
             for allocated in list(self.held):
                 self._unprepare(allocated)
             assert not self.rig.changed_gpus()
+            self.no_mig_device_or_mode_is_leaked()
 
     @rule(target=claims, shape=shapes, gpus=gpu_orders, lifetime=lifetimes)
     def start_a_pod(self, shape, gpus, lifetime):
@@ -98,6 +100,11 @@ class Node(RuleBasedStateMachine):
             self.rig.restart()
         assert third.wait(30) != 0
         return new
+
+    @rule(target=claims, shapes=st.permutations(MIG_SHAPES), gpus=gpu_orders, lifetime=lifetimes)
+    def cut_one_gpu(self, shapes, gpus, lifetime):
+        """Two of the three overlap."""
+        return multiple(*(self.start_a_pod(shape, gpus, lifetime) for shape in shapes))
 
     @rule(claim=claims, times=st.integers(1, 3), lifetime=lifetimes)
     def prepare_again(self, claim, times, lifetime):
@@ -147,6 +154,13 @@ class Node(RuleBasedStateMachine):
     def nothing_within_its_share_is_ended(self):
         for processes in self.within_share.values():
             assert [each.poll() for each in processes] == [None] * len(processes)
+
+    @invariant()
+    def no_mig_device_or_mode_is_leaked(self):
+        wanted = {device for each in self.held for device in each.devices}
+        assert self.rig.instances() <= wanted
+        for gpu in (each for each in self.rig.driver.gpus if each.mig_enabled):
+            assert [each for each in wanted if each.startswith(f"gpu-{gpu.minor}-mig-")]
 
     @invariant()
     def nothing_is_left_after_release(self):

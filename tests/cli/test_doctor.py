@@ -78,7 +78,7 @@ def test_a_healthy_node_passes_and_its_claims_and_gpus_are_left_alone(make_rig):
         shown = tool(rig, "doctor")
 
     assert (shown.returncode, shown.stderr) == (0, "")
-    assert shown.stdout.endswith(": 15 ok.\n")
+    assert shown.stdout.endswith(": 16 ok.\n")
     assert re.search(r"kubelet +ok +v1\.34\.3", shown.stdout)
     assert re.search(r"MPS claim +ok +gpu-2: .* server ready", shown.stdout)
     assert rig.driver.state_file.stat().st_mtime_ns == driver_state  # Any setting would write it.

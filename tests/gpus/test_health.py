@@ -165,7 +165,7 @@ def test_on_an_old_driver_an_xid_stands_until_its_advice_is_followed(bench, monk
     assert f"delete {note}" in bench.health.faults["gpu-0"].message
 
     if remedy == "reboot":
-        monkeypatch.setattr(health, "_driver_run", lambda: "another")
+        monkeypatch.setattr(health, "driver_run", lambda: "another")
     else:
         note.unlink()
     assert bench.faults() == {}
@@ -250,7 +250,7 @@ def test_notes_on_gpus_that_were_replaced_are_removed(bench, monkeypatch):
     bench.hear(119)
     bench.driver.replace_gpus()
     bench.inventory.rescan()
-    monkeypatch.setattr(health, "_driver_run", lambda: "another")
+    monkeypatch.setattr(health, "driver_run", lambda: "another")
     assert (bench.faults(), list(bench.notes.iterdir())) == ({}, [])
 
 
@@ -260,7 +260,8 @@ def test_without_taints_in_the_cluster_a_broken_gpu_is_withdrawn(bench):
         to_publish=lambda gpus, *_: (dict.fromkeys(gpus, WHOLE), []),
         profile_of=lambda _: Profile(),
     )
-    status = NodeStatus("node", bench.inventory, bench.health, None, None, None, None)
+    static = SimpleNamespace(gpus=lambda _: {}, to_publish=lambda hardware, _: hardware.gpus)
+    status = NodeStatus("node", bench.inventory, bench.health, None, None, None, None, static)
     features = SimpleNamespace(has_taints=False, usable_shares=lambda asked, _: (asked, []))
     bench.hear(119)
     bench.health.check()

@@ -10,7 +10,7 @@ from dra_driver.gpus.driver import DriverRoot
 from dra_driver.gpus.inventory import Inventory
 from dra_driver.host.view import Host
 from hack.simulator import ComputeMode, build_driver_root
-from tests.harness.configs import mps
+from tests.harness.configs import mig_mps
 from tests.harness.plugin import Refused
 from tests.harness.reports import taints
 from tests.harness.sharing import published
@@ -18,10 +18,6 @@ from tests.harness.waiting import eventually
 
 LABELS = ["3g20gb-9-4", "2g10gb-14-0", "1g5gb-19-2", "1g5gb-19-3"]
 LARGE, MEDIUM, SMALL, _ = (f"gpu-1-mig-{label}" for label in LABELS)
-
-
-def mig_config(*limits):
-    return mps(*limits) | {"kind": "MigDeviceConfig"}
 
 
 def test_mig_devices_are_published_shared_and_marked_one_by_one(make_rig):
@@ -48,8 +44,8 @@ def test_mig_devices_are_published_shared_and_marked_one_by_one(make_rig):
         **dict.fromkeys(["memorySlice0", "memorySlice1"], "1"),
     }
 
-    first = rig.prepared(LARGE, mig_config(50, "4Gi"))
-    second = rig.prepared(MEDIUM, mig_config(None, "2Gi"))
+    first = rig.prepared(LARGE, mig_mps(50, "4Gi"))
+    second = rig.prepared(MEDIUM, mig_mps(None, "2Gi"))
     parent, *capabilities = rig.spec(second)["devices"][0]["containerEdits"]["deviceNodes"]
     assert parent["path"] == "/dev/nvidia1"
     assert capabilities == [
@@ -62,7 +58,7 @@ def test_mig_devices_are_published_shared_and_marked_one_by_one(make_rig):
     assert rig.daemon(first) != daemon
     assert not rig.container(second).can_allocate(2100)
     with pytest.raises(Refused, match="has only 4864Mi"):
-        rig.prepared(SMALL, mig_config(None, "5Gi"))
+        rig.prepared(SMALL, mig_mps(None, "5Gi"))
 
     plugin.unprepare(first)
     assert (client.poll(), rig.daemon(second)) == (None, daemon)

@@ -17,6 +17,10 @@ def mps(threads=None, memory=None, per_device=None, **more):
     return gpu_config(sharing={"strategy": "MPS", "mpsConfig": given | more})
 
 
+def mig_mps(*limits):
+    return mps(*limits) | {"kind": "MigDeviceConfig"}
+
+
 def time_slicing(interval):
     sharing = {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": interval}}
     return gpu_config(sharing=sharing)

@@ -67,9 +67,19 @@ class Rig:
         self.plugin.kill()
         self.wipe()
         self.driver.clear_memory_limits()
+        self.driver.reload()
         with self.driver.edit() as state:
             for gpu in state.gpus:
                 gpu.compute_mode, gpu.time_slice = ComputeMode.DEFAULT, 0
+
+    def instances(self):
+        """Every GPU instance, under the name of its MIG device."""
+        return {
+            f"gpu-{gpu.minor}-mig-{name}-{each.profile_id}-{each.start}"
+            for gpu in self.driver.gpus
+            for each in self.driver.gpu_instances(gpu.minor)
+            for name in [each.profile.replace(".", "").replace("+", "-")]
+        }
 
     def record_file(self, claim):
         return self.state / f"claims/{claim.uid}.json"
@@ -100,7 +110,7 @@ class Rig:
         return self.pods[-1]
 
     def gpu(self, name):
-        return self.driver.gpu_by_minor(int(name.removeprefix("gpu-")))
+        return self.driver.gpu_by_minor(int(name.split("-")[1]))
 
     def set_faults(self, **faults):
         with self.driver.edit() as state:

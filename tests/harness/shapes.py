@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from hack.simulator import ComputeMode
-from tests.harness.configs import entry, mps, result, time_slicing
+from tests.harness.configs import entry, mig_mps, mps, result, time_slicing
 from tests.harness.sharing import configure, node_config, pool_of, slice_of
 
 WHOLE_GPUS = ("gpu-0", "gpu-1", "gpu-2", "gpu-3")
 ISOLATED_GPU, POOLED_GPU = "gpu-4", "gpu-5"
 ALL_GPUS = (*WHOLE_GPUS, ISOLATED_GPU, POOLED_GPU)
+# Of an H100, by the end of their names, with their memory slices.
+MIG_DEVICES = {"1g10gb-19-5": {5}, "3g40gb-9-4": {4, 5, 6, 7}, "2g20gb-14-0": {0, 1}}
 
 
 def share_the_last_gpus(rig):
@@ -19,6 +21,7 @@ def share_the_last_gpus(rig):
         for gpu, mode in ((ISOLATED_GPU, "Isolated"), (POOLED_GPU, "Pooled"))
     )
     configure(rig, node_config(*profiles))
+    rig.environment["FEATURE_GATES"] = "DynamicMIG=true"
 
 
 @dataclass(frozen=True)
@@ -34,19 +37,28 @@ class Request:
     slice_of: str | None = None
     """The shared GPU, if it asks for a slice."""
     env: str | None = None
+    mig: str | None = None
+    """The MIG device that is to be created on its GPU."""
 
     def device(self, whole_gpu):
         """Requests that would contest a whole GPU contest a slice."""
+        if self.mig:
+            return f"{whole_gpu}-mig-{self.mig}"
         return slice_of(self.slice_of, WHOLE_GPUS.index(whole_gpu)) if self.slice_of else whole_gpu
 
     def check(self, rig, claim, position, gpu):
         edits = rig.spec(claim)["devices"][position]["containerEdits"]
         nodes = [node["path"] for node in edits["deviceNodes"]]
-        assert nodes == [f"/dev/nvidia{rig.gpu(gpu).minor}"]
+        assert nodes[0] == f"/dev/nvidia{rig.gpu(gpu).minor}"
+        assert len(nodes) == (3 if self.mig else 1)
+        if self.mig:
+            assert gpu in rig.instances()
+        elif self.exclusive:
+            assert not rig.gpu(gpu).mig_enabled
         assert not self.env or self.env in edits["env"]
         if self.limits:
             assert rig.container(claim, position).limits() == list(self.limits)
-        if self.limits and gpu != ISOLATED_GPU:
+        if self.limits and gpu != ISOLATED_GPU and not self.mig:
             assert rig.gpu(gpu).compute_mode == ComputeMode.EXCLUSIVE_PROCESS
         elif self.exclusive:
             assert rig.gpu(gpu).compute_mode == ComputeMode.DEFAULT
@@ -93,7 +105,7 @@ class Allocated:
         return {device for device, request in pairs if request.exclusive}
 
     def conflicts_with(self, other):
-        return bool(self.exclusive_devices & other.exclusive_devices)
+        return any(_overlap(a, b) for a in self.exclusive_devices for b in other.exclusive_devices)
 
     def daemons(self):
         owners = [self.claim, *([pool_of(POOLED_GPU)] if POOLED_GPU in self.gpus else [])]
@@ -112,6 +124,14 @@ class Allocated:
                 assert self.rig.container(self.claim, position).can_allocate(64)
 
 
+def _overlap(one, other):
+    (gpu, _, mig), (other_gpu, _, other_mig) = one.partition("-mig-"), other.partition("-mig-")
+    return gpu == other_gpu and not (
+        mig and other_mig and MIG_DEVICES[mig].isdisjoint(MIG_DEVICES[other_mig])
+    )
+
+
+_SMALL_MIG = Request(mig_mps(50, "2Gi"), limits=("50.0", "2G"), mig="1g10gb-19-5")
 _MPS = Request(mps(50, "10Gi"), limits=("50.0", "10G"))
 _OTHER_MPS = Request(mps(20, "512Mi"), limits=("20.0", "512M"))
 _TIME_SLICED = Request(time_slicing("Long"), time_slice=3)
@@ -123,6 +143,10 @@ _POOLED = Request(
 
 ISOLATED_SHARE = Shape("isolated share", (_ISOLATED,))
 POOLED_SHARE = Shape("pooled share", (_POOLED,))
+SMALL_MIG = Shape("small MIG device with MPS", (_SMALL_MIG,))
+LARGE_MIG = Shape("large MIG device", (Request(mig="3g40gb-9-4"),))
+OTHER_MIG = Shape("MIG device at the other end", (Request(mig="2g20gb-14-0"),))
+MIG_SHAPES = (SMALL_MIG, LARGE_MIG, OTHER_MIG)
 
 # Each of these is killed at each of its side effects, which takes up to half a minute.
 BASIC_SHAPES = (
@@ -137,5 +161,6 @@ SHAPES = (
     Shape("admin access", (_ADMIN,)),
     ISOLATED_SHARE,
     POOLED_SHARE,
+    *MIG_SHAPES,
     Shape("two pooled shares and an isolated one", (_POOLED, _POOLED, _ISOLATED)),
 )

@@ -79,7 +79,7 @@ def _only_reads_nvml():
     frame = sys._getframe()
     while frame := frame.f_back:
         if frame.f_code is nvml.call.__code__:
-            return not frame.f_locals["name"].startswith("set_")
+            return not frame.f_locals["name"].startswith(("set_", "create_", "destroy_"))
     return False
 
 

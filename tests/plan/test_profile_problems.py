@@ -12,7 +12,8 @@ from tests.harness.planning import A100
 from tests.harness.sharing import node_config
 
 TWO = [A100, replace(A100, minor=1, index=1, uuid="GPU-a")]
-MIG = [replace(A100, mig=MigInstance("1g5gb-19-0", "MIG-a", A100.uuid, "1g.5gb", 1, 0, 4864, {}))]
+INSTANCE = MigInstance("1g5gb-19-0", "MIG-a", A100.uuid, "1g.5gb", 1, 0, 4864, {}, (19, 0, 1))
+MIG = [replace(A100, mig=INSTANCE)]
 UNSIZED = [replace(A100, memory_bytes=None)]
 HALVES = {"count": 2}
 

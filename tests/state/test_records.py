@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dra_driver.cdi.files import SpecFiles
 from dra_driver.plan.allocation import ClaimRef
 from dra_driver.plan.layout import Layout
-from dra_driver.plan.model import ClaimPlan, Device, MpsGroup, Record, Share
+from dra_driver.plan.model import ClaimPlan, Device, MpsGroup, Partition, Record, Share
 from dra_driver.state.records import VERSION, Records
 
 GOLDEN = Path(__file__).with_name("records")
@@ -55,6 +55,11 @@ SHARES = ClaimPlan(
         "gpu-2": Layout("consumable", "Counted", 40960),
     },
 )
+MIG = "gpu-0-mig-1g10gb-19-5"
+ON_DEMAND = ClaimPlan(
+    PLAN.claim,
+    (Device(MIG, "gpu", f"{UID}-{MIG}", partition=Partition("gpu-0", "1g.10gb", 19, 5, 1)),),
+)
 
 
 @pytest.fixture
@@ -93,6 +98,13 @@ def test_shares_and_pools_are_read_and_written(records, file):
 
     assert file.read_text() == golden("1-shares")
     assert records.read(UID) == record
+
+
+def test_a_mig_device_on_demand_is_read_and_written(records, file):
+    records.write(Record(VERSION, ON_DEMAND))
+
+    assert file.read_text() == golden("1-mig")
+    assert records.read(UID) == Record(VERSION, ON_DEMAND)
 
 
 def test_unknown_fields_are_ignored_and_optional_ones_may_be_missing(records, file):

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple, Protocol
 
+from dra_driver.gpus.gpu import Gpu
 from dra_driver.gpus.inventory import Hardware
-from dra_driver.plan.model import ClaimPlan, Record
+from dra_driver.plan.model import ClaimPlan, Device, Record
 
 
 class Target(NamedTuple):
@@ -11,6 +12,9 @@ class Target(NamedTuple):
     hardware: Hardware
     recheck: bool
     """Whether to read back what is in place already, even where that is slow."""
+
+    def gpu_of(self, device: Device) -> Gpu:
+        return self.hardware.find(device.gpu, device.admin) or self.hardware.gpus[device.gpu]
 
 
 class Step(Protocol):

@@ -37,7 +37,7 @@ class CdiSpec:
         self.files.ensure(uid, edits, devices)
 
     def _edits(self, target: Target, device: Device) -> Edits:
-        plan, gpu = target.plan, target.hardware.gpus[device.gpu]
+        plan, gpu = target.plan, target.gpu_of(device)
         edits = contents.for_gpu(target.hardware.driver, gpu)
         if (group := plan.group_of(device)) is None:
             return edits

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from dra_driver.claims.steps import Target
 from dra_driver.cluster.events import EventRecorder
 from dra_driver.gpus import compute_mode
-from dra_driver.gpus.gpu import Gpu
 from dra_driver.plan.model import ClaimPlan, Record, pooled_gpu
 from dra_driver.state.pending_resets import PendingResets, Reset
 from dra_driver.state.records import Records
@@ -20,7 +19,7 @@ class ComputeMode:
     def apply(self, target: Target) -> None:
         for name in sorted(target.plan.gpus):
             gpu = target.hardware.gpus[name]
-            mode = wanted_mode(target.plan, gpu)
+            mode = wanted_mode(target.plan, name)
             is_set = mode is None or compute_mode.ensure(target.hardware.driver, gpu, mode)
             if not is_set and mode == compute_mode.EXCLUSIVE_PROCESS:
                 self.events.warn(
@@ -42,10 +41,10 @@ class ComputeMode:
         )
 
 
-def wanted_mode(plan: ClaimPlan, gpu: Gpu) -> int | None:
+def wanted_mode(plan: ClaimPlan, gpu: str) -> int | None:
     """None leaves the mode as it is. A MIG device has none, and its parent is not the claim's."""
-    shared = [each for each in plan.devices_on(gpu.name) if each.daemon or each.share]
-    if gpu.mig or not shared:
+    shared = [each for each in plan.devices_on(gpu) if each.daemon or each.share]
+    if not shared or shared[0].type == "mig":
         return None
     # One server per GPU may keep everybody else off it. Several tenants must all be let in.
     has_one_server = all(not each.share or pooled_gpu(each.daemon or "") for each in shared)

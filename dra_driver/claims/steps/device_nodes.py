@@ -9,8 +9,8 @@ from dra_driver.plan.model import Record
 class DeviceNodes:
     def apply(self, target: Target) -> None:
         device_nodes.require_common(target.hardware.driver)
-        for name in {device.gpu for device in target.plan.devices}:
-            contents.for_gpu(target.hardware.driver, target.hardware.gpus[name])
+        for device in {each.gpu: each for each in target.plan.devices}.values():
+            contents.for_gpu(target.hardware.driver, target.gpu_of(device))
 
     def undo(self, record: Record) -> None:
         """They belong to the driver."""

@@ -11,6 +11,7 @@ from dra_driver.claims.in_use import cuda_programs, describe_processes
 from dra_driver.cli import offline
 from dra_driver.cli.doctor import scratch
 from dra_driver.cli.output import FINE, PROBLEM_FOUND, Report, show, table
+from dra_driver.controllers.mig import MigUpkeep
 from dra_driver.errors import PluginError, explain
 from dra_driver.host.locks import LockTimeout
 from dra_driver.kubelet.sockets import Sockets
@@ -115,6 +116,8 @@ def _sweep(parts: Parts) -> list[str]:
     settings = parts.settings
     parts.pools.remove_empty()
     parts.resets.retry_all()
+    mig = MigUpkeep(parts.mig_instances, parts.dynamic_mig, parts.locks, parts.problems)
+    stuck = [problem.message for problem in mig.tidy()]
     parts.hooks.copies.collect(parts.specs.mention)
     scratch.remove_abandoned(settings)
     registrar = settings.kubelet_registrar_directory_path
@@ -126,11 +129,19 @@ def _sweep(parts: Parts) -> list[str]:
         if not (daemon := parts.daemons.named(name)).directories.pipe.exists()
         and daemon.cgroup.pids()
     ]
-    return unkillable + [
-        f"The compute mode or time slice of {gpu} is not restored yet. "
-        "Run this again when its driver answers and its claims are gone."
-        for gpu in sorted(parts.resets.gpus())
-    ]
+    if parts.inventory.is_stale() and parts.inventory.created.all():
+        stuck.append(
+            "MIG devices that the plugin created remain. Run this when the driver answers."
+        )
+    return (
+        unkillable
+        + stuck
+        + [
+            f"The compute mode or time slice of {gpu} is not restored yet. "
+            "Run this again when its driver answers and its claims are gone."
+            for gpu in sorted(parts.resets.gpus())
+        ]
+    )
 
 
 def _as_text(report: Cleanup) -> Iterator[str]:

@@ -96,9 +96,15 @@ def _examine(
     check("driver root", lambda: driver_checks.driver_root(parts().inventory), _FIX_DRIVER, pids)
     check(
         "NVML",
-        lambda: driver_checks.nvml(parts().inventory, parts().health),
+        lambda: driver_checks.nvml(parts().inventory, parts().health, parts().dynamic_mig),
         _FIX_DRIVER,
         "driver root",
+    )
+    check(
+        "MIG",
+        lambda: driver_checks.mig(parts().inventory, parts().dynamic_mig),
+        _FIX_DRIVER,
+        "NVML",
     )
     check(
         "MPS programs",

@@ -5,7 +5,9 @@ from dra_driver.cli.output import counted
 from dra_driver.gpus.driver import find_driver
 from dra_driver.gpus.health import Health
 from dra_driver.gpus.inventory import Inventory
+from dra_driver.gpus.mig import pending_change
 from dra_driver.mps.daemon import CONTROL, SERVER
+from dra_driver.state.dynamic_mig import DynamicMig
 
 
 def driver_root(inventory: Inventory) -> Finding:
@@ -17,8 +19,9 @@ def driver_root(inventory: Inventory) -> Finding:
     return ok(where)
 
 
-def nvml(inventory: Inventory, health: Health) -> Finding:
-    gpus = inventory.current().gpus.values()
+def nvml(inventory: Inventory, health: Health, dynamic_mig: DynamicMig) -> Finding:
+    hardware = inventory.current()
+    gpus = list(hardware.gpus.values()) or [g.whole for g in dynamic_mig.gpus(hardware).values()]
     if not gpus:
         return failed(
             "NVML lists no GPU.",
@@ -29,6 +32,25 @@ def nvml(inventory: Inventory, health: Health) -> Finding:
         return warning(fault.cause, fault.fix)
     products = sorted({gpu.product_name for gpu in gpus})
     return ok(f"{counted(len(gpus), 'GPU')}: {', '.join(products)}")
+
+
+def mig(inventory: Inventory, dynamic_mig: DynamicMig) -> Finding:
+    hardware = inventory.current()
+    wanted = dynamic_mig.wanted(hardware)
+    for gpu in (each for each in wanted if each.is_pending):
+        pending = pending_change(hardware.driver, gpu)
+        return failed(pending.cause, pending.fix)
+    if off := [gpu for gpu in wanted if not (gpu.is_on or gpu.can_switch)]:
+        return warning(
+            f"MIG mode is off for {', '.join(gpu.name for gpu in off)}, and on this model the "
+            "plugin does not change it. No MIG devices are offered there.",
+            'For MIG devices in place of whole GPUs, drain the node and run "dra-driver pause", '
+            f'"nvidia-smi -mig 1 --id {",".join(gpu.uuid for gpu in off)}" and "dra-driver resume" '
+            "there. Reboot if the change stays pending. Or give them mig: Static in a profile.",
+        )
+    if wanted:
+        return ok(f"devices are created on demand on {', '.join(gpu.name for gpu in wanted)}")
+    return ok("no devices are created on demand" if hardware.mig else "no GPU has MIG")
 
 
 def mps_programs(inventory: Inventory) -> Finding:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from dra_driver.claims.steps.mps import MpsSettings
-from dra_driver.cli.doctor.findings import Finding, failed, ok, warning
+from dra_driver.cli.doctor.findings import Finding, failed, ok, skipped, warning
 from dra_driver.config import opaque
 from dra_driver.errors import PluginError
 from dra_driver.gpus import compute_mode, programs, usage
@@ -42,6 +42,8 @@ class Trial:
 
     def whole_claim(self) -> Finding:
         """Only a server touches a GPU, so only that needs a free one."""
+        if not self.real.inventory.current().gpus:
+            return skipped("Until a claim has made a MIG device.")
         with self._free_gpu() as free:
             with_server = free is not None and self.real.settings.mps_preflight
             gpu = free or self._any_gpu()
@@ -92,8 +94,10 @@ class Trial:
         self, gpu: Gpu, mps_config: object, *, with_server: bool = False
     ) -> Iterator[tuple[Parts, Daemon]]:
         settings = replace(self.scratch, mps_preflight=with_server)
-        parts = Parts(settings, self.real.api, self.real.inventory)
-        plan = _plan(parts.mps, gpu, mps_config)
+        parts = Parts(settings, self.real.api, self.real.inventory.root)
+        # To these parts every MIG device is somebody else's, so they destroy none.
+        seen = (each for each in parts.inventory.current().gpus.values() if each.uuid == gpu.uuid)
+        plan = _plan(parts.mps, next(seen, gpu), mps_config)
         try:
             parts.claims.apply(parts.claims.reserve(plan))
             yield parts, parts.daemons.named(plan.mps_groups[0].daemon)

@@ -27,6 +27,8 @@ def _as_text(status: Status) -> Iterator[str]:
     uses = (use for claim in status.claims for use in claim.uses)
     if reasons := sorted({f"{use.enforced_by}: {use.why}" for use in uses if use.why}):
         yield from ["", *(f"Enforced by {reason}" for reason in reasons)]
+    if dynamic := [g.name for g in status.gpus if g.mig == "Dynamic" and g.uuid.startswith("GPU-")]:
+        yield from ["", f"MIG devices are created on demand on {', '.join(dynamic)}."]
     if not status.claims:
         yield from ["", "No claim is prepared."]
     if status.problems:

@@ -28,6 +28,8 @@ class GpuStatus(Report, frozen=True):
     memory_bytes: int | None
     memory_used_bytes: int | None
     claims: int
+    mig: str | None
+    """Dynamic for a GPU or MIG device that the plugin cuts or has made, Static for one by hand."""
 
 
 class Client(Report, frozen=True):
@@ -117,8 +119,8 @@ def gather(parts: Parts, config_error: str | None) -> Status:
     names = (parts.daemons.names() if has_state else set()).union(*(p.daemons for p in plans))
     daemons = [_daemon(parts.daemons.named(name), claims) for name in sorted(names)]
 
-    gpus = sorted(set(node.gpus).union(*(plan.gpus for plan in plans)))
-    problems += [problem.message for gpu in gpus if (problem := node.gpu_problem(gpu))]
+    gpus = sorted(set(node.gpus).union(node.faults, *(plan.gpus for plan in plans)))
+    problems += dict.fromkeys(p.message for gpu in gpus if (p := node.gpu_problem(gpu)))
     problems += [
         f"The record of claim {uid} is damaged. A running plugin rebuilds it."
         for uid, record in node.records.items()
@@ -133,7 +135,7 @@ def gather(parts: Parts, config_error: str | None) -> Status:
         node=node.node_name,
         plugin_running=is_running,
         driver_version=driver.version if driver else None,
-        gpus=[_gpu(node, parts.inventory, gpu, cordons) for gpu in node.gpus.values()],
+        gpus=[_gpu(node, parts.inventory, gpu, cordons) for gpu in node.gpus_with_parents],
         claims=claims,
         daemons=daemons,
         problems=problems,
@@ -142,15 +144,18 @@ def gather(parts: Parts, config_error: str | None) -> Status:
 
 
 def _gpu(node: Snapshot, inventory: Inventory, gpu: Gpu, cordons: set[str]) -> GpuStatus:
+    parts = node.dynamic[gpu.name].devices if gpu.name in node.dynamic else [gpu]
     used = None
     with contextlib.suppress(PluginError):
-        used = sum(each.memory_bytes for each in processes_on(inventory.current().driver, gpu))
+        driver = inventory.current().driver
+        used = sum(each.memory_bytes for part in parts for each in processes_on(driver, part))
     fault = node.faults.get(gpu.name)
     health = f"{fault.kind} {fault.value}".strip() if fault else "ok"
-    claims = sum(gpu.name in record.plan.gpus for record in node.records.values())
+    claims = sum(any(p.name in each.plan.gpus for p in parts) for each in node.records.values())
     cordoned = not cordons.isdisjoint({gpu.uuid, gpu.physical_uuid})
+    mig = "Dynamic" if gpu.is_dynamic or gpu.name in node.dynamic else "Static" if gpu.mig else None
     return GpuStatus(
-        gpu.name, gpu.uuid, gpu.product_name, health, cordoned, gpu.memory_bytes, used, claims
+        gpu.name, gpu.uuid, gpu.product_name, health, cordoned, gpu.memory_bytes, used, claims, mig
     )
 
 

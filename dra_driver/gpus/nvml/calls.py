@@ -4,7 +4,8 @@ import contextlib
 
 import pynvml
 
-from dra_driver.gpus.nvml.devices import gpus, if_supported
+from dra_driver.gpus.nvml.devices import gpus, if_supported, mig_gpu
+from dra_driver.gpus.nvml.mig import create_instance, destroy_instance
 
 # The other recovery actions concern the links between GPUs.
 _NO_RESET = (pynvml.NVML_GPU_RECOVERY_ACTION_NONE, 3, 5)  # DRAIN_P2P, RECOVER_IMEX_DOMAIN
@@ -132,4 +133,5 @@ def _limits(handle: object, cgroup: str) -> tuple[int, int]:
 
 ON_THE_HOST = (has_limits, set_limits)
 """They are given paths of the host."""
-ALL = (gpus, uuids, vitals, compute_mode, set_compute_mode, processes, pids, *ON_THE_HOST)
+_MIG = (mig_gpu, create_instance, destroy_instance)
+ALL = (gpus, uuids, vitals, compute_mode, set_compute_mode, processes, pids, *_MIG, *ON_THE_HOST)

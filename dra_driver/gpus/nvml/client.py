@@ -33,6 +33,8 @@ Answer = TypeVar("Answer")
 _TIMEOUT = 10.0
 # Without persistence mode each start of NVML wakes the GPUs in turn, which takes seconds apiece.
 _START_TIMEOUT = 30.0
+SLOW_TIMEOUT = 18.0
+_SLOW = ("set_mig_mode", "create_instance", "destroy_instance")
 # A process that is stuck inside the driver survives SIGKILL, and keeps its memory.
 _MAX_CHILDREN = 4
 _REAP_TIMEOUT = 0.2
@@ -49,7 +51,7 @@ def call(
     driver: Driver, what: str, answer: "TypeForm[Answer]", name: str, *arguments: object
 ) -> Answer:
     """Run a function of calls.py. `what` completes the sentence "NVML could not ..."."""
-    timeout = _START_TIMEOUT if name == "gpus" else _TIMEOUT
+    timeout = _START_TIMEOUT if name == "gpus" else SLOW_TIMEOUT if name in _SLOW else _TIMEOUT
     process, deadline = _children.current(driver), time.monotonic() + timeout
     has_crashed = False
     while True:

@@ -1,12 +1,14 @@
-"""Reads each GPU and MIG device, as the fields of a `Gpu`."""
+"""Reads each GPU and MIG device, as the fields of a `Gpu` or a `MigGpu`."""
 
 from __future__ import annotations
 
-import re
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 
 import pynvml
+
+from dra_driver.gpus.nvml import mig
 
 TYPE_CHECKING = False  # Importing `typing` would cost the child half a MiB.
 if TYPE_CHECKING:
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 
     Answer = TypeVar("Answer")
 
+_READINGS = 3
 _NOT_SUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 # Spelled as NVIDIA's DRA driver publishes them, since users' selectors compare these strings.
 _BRANDS = {
@@ -58,25 +61,56 @@ def if_supported(call: Callable[..., Answer], *arguments: object) -> Answer | No
         raise
 
 
-def gpus() -> dict[str, object]:
-    found, lost = [], set()
-    errors: dict[int, str | None] = dict.fromkeys(range(pynvml.nvmlDeviceGetCount()))
-    for index in errors:
-        try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            mig_modes = if_supported(pynvml.nvmlDeviceGetMigMode, handle)
-            gpu = _gpu(handle) | {"index": index}
-            if mig_modes and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-                for mig in _mig_devices(handle):
-                    memory = {"memory_bytes": mig["memory_mib"] << 20, "reserved_bytes": 0}
-                    found.append(gpu | memory | {"uuid": mig["uuid"], "mig": mig})
-            else:
-                found.append(gpu)
-        except pynvml.NVMLError as error:
-            errors[index] = str(error)
-            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
-                lost.add(index)
-    return {"gpus": found, "errors": errors, "lost": lost}
+def gpus() -> list[dict[str, object]]:
+    return list(map(_card, range(pynvml.nvmlDeviceGetCount())))
+
+
+def mig_gpu(uuid: str, index: int) -> dict[str, object]:
+    return _mig_gpu(pynvml.nvmlDeviceGetHandleByUUID(uuid), index)
+
+
+def _card(index: int) -> dict[str, object]:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        if if_supported(pynvml.nvmlDeviceGetMigMode, handle):
+            return {"mig": _mig_gpu(handle, index)}
+        return {"gpu": _gpu(handle) | {"index": index}}
+    except pynvml.NVMLError as error:
+        return {"error": str(error), "is_lost": error.value == pynvml.NVML_ERROR_GPU_IS_LOST}
+
+
+def _mig_gpu(handle: object, index: int) -> dict[str, object]:
+    """A reading fails, or is of no one moment, if an instance comes or goes during it."""
+    for _ in range(_READINGS - 1):
+        with contextlib.suppress(pynvml.NVMLError):
+            if "error" not in (found := _read_mig_gpu(handle, index)):
+                return found
+    return _read_mig_gpu(handle, index)
+
+
+def _read_mig_gpu(handle: object, index: int) -> dict[str, object]:
+    whole, (current, pending) = _gpu(handle), pynvml.nvmlDeviceGetMigMode(handle)
+    existing = _mig_devices(handle) if current else []
+    found = {
+        "whole": whole | {"index": index},
+        "is_on": bool(current),
+        "is_pending": pending != current,
+        "existing": existing,
+    }
+    try:
+        virtual = if_supported(pynvml.nvmlDeviceGetVirtualizationMode, handle)
+        if virtual == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU:
+            return found | {"error": "it is a vGPU"}
+        possible = mig.partitions(handle, str(whole["uuid"]))
+        profile_ids = {each["placement"][0] for each in possible}
+        instances = mig.instances(handle, profile_ids) if current else []
+    except pynvml.NVMLError as error:  # The devices that exist can be used all the same.
+        return found | {"error": str(error)}
+    for instance in instances:
+        instance["uuids"] = [e["uuid"] for e in existing if e["gpu_instance"] == instance["id"]]
+    if sum(len(each["uuids"]) for each in instances) != len(existing):
+        return found | {"error": "a MIG device is of none of its profiles"}
+    return found | {"possible": possible, "instances": instances}
 
 
 def _gpu(handle: object) -> dict[str, object]:
@@ -127,10 +161,10 @@ def _mig_device(parent: object, handle: object) -> dict[str, Any]:
     info = pynvml.nvmlGpuInstanceGetInfo(pynvml.nvmlDeviceGetGpuInstanceById(parent, gpu_instance))
     attributes = pynvml.nvmlDeviceGetAttributes(handle)
     profile = pynvml.nvmlDeviceGetName(handle).rpartition("MIG ")[2]
-    in_name = re.sub(r"[^a-z0-9]", "-", profile.lower().replace(".", ""))
     first, size = info.placement.start, info.placement.size
     return {
-        "label": f"{in_name}-{info.profileId}-{first}",
+        "label": mig.label(profile, info.profileId, first),
+        "placement": (info.profileId, first, size),
         "uuid": pynvml.nvmlDeviceGetUUID(handle),
         "parent_uuid": pynvml.nvmlDeviceGetUUID(parent),
         "profile": profile,

@@ -4,13 +4,14 @@ import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import pynvml
 
 from dra_driver.gpus.nvml.devices import if_supported
 
 _WAIT_SECONDS = 0.25
+_LET_GO_SECONDS = 2.0
 _MAX_BURST = 1000
 _NO_INSTANCE = 0xFFFFFFFF
 
@@ -23,6 +24,8 @@ class Follower:
         self._wanted: frozenset[str] = frozenset()
         self._covered: set[str] = set()
         """The GPUs that need no second try, because they are followed or have no events."""
+        self._left_alone: set[str] = set()
+        self._subscribed = threading.Condition()
         self._events: object = None
         self._uuids: dict[int | None, str] = {}  # NVML cannot read the UUID of a lost GPU.
         self._thread = threading.Thread(target=self._listen, daemon=True)
@@ -37,6 +40,21 @@ class Follower:
                 self._thread.start()
                 self._report(len(self._covered))
 
+    @contextlib.contextmanager
+    def letting_go_of(self, uuid: str) -> Iterator[None]:
+        """The GPU is followed again when this ends, before any work can start on it."""
+        self._left_alone.add(uuid)
+        try:
+            self._wait_for_subscription(lambda: uuid not in self._covered)
+            yield
+        finally:
+            self._left_alone.discard(uuid)
+            self._wait_for_subscription(lambda: uuid not in self._wanted - self._covered)
+
+    def _wait_for_subscription(self, is_done: Callable[[], bool]) -> None:
+        with self._subscribed:
+            self._subscribed.wait_for(is_done, _LET_GO_SECONDS)
+
     def stop(self, timeout: float) -> None:
         self.is_stopping = True
         if self._thread.is_alive():
@@ -45,7 +63,7 @@ class Follower:
     def _listen(self) -> None:
         while not self.is_stopping:
             has_failed = self._events is None or not self._deliver(self._events, _WAIT_SECONDS)
-            if has_failed or self._covered != self._wanted:
+            if has_failed or self._covered != self._wanted - self._left_alone:
                 self._subscribe()
             if has_failed:
                 time.sleep(_WAIT_SECONDS)
@@ -53,9 +71,10 @@ class Follower:
 
     def _subscribe(self) -> None:
         """The new event set overlaps the old, so that one GPU's loss hides no Xid of another."""
-        with contextlib.suppress(pynvml.NVMLError):
+        with contextlib.suppress(pynvml.NVMLError), self._subscribed:
+            self._subscribed.notify_all()
             earlier, self._events = self._events, pynvml.nvmlEventSetCreate()
-            self._covered = set(filter(self._register, self._wanted))
+            self._covered = set(filter(self._register, self._wanted - self._left_alone))
             if earlier is not None:
                 self._deliver(earlier, 0)
                 pynvml.nvmlEventSetFree(earlier)

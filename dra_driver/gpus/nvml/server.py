@@ -13,7 +13,7 @@ from functools import partial
 
 import pynvml
 
-from dra_driver.gpus.nvml import calls, child
+from dra_driver.gpus.nvml import calls, child, mig
 from dra_driver.gpus.nvml.events import Follower
 from dra_driver.host import syscalls
 
@@ -25,7 +25,8 @@ class Server:
         self.follower = Follower(partial(_send, xids))
         self._requests, self._free_threads = requests, threading.Semaphore(_MAX_CALLS)
         self._calls: dict[str, Callable[..., object]] = {
-            each.__name__: each for each in (*calls.ALL, self.follower.follow_xids)
+            each.__name__: each
+            for each in (*calls.ALL, self.follower.follow_xids, self.set_mig_mode)
         }
         self._failure: str | None = None
         self._host_namespace: str | None = None
@@ -42,6 +43,11 @@ class Server:
             if not request or self.follower.is_stopping:
                 return
             _thread.start_new_thread(self._answer, (fds[0], request))
+
+    def set_mig_mode(self, uuid: str, mode: int) -> str | None:
+        """A subscription to Xids may count as a client of the GPU, or not outlast the change."""
+        with self.follower.letting_go_of(uuid):
+            return mig.set_mig_mode(uuid, mode)
 
     def _answer(self, fd: int, request: bytes) -> None:
         name, arguments, deadline = marshal.loads(request)

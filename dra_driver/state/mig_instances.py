@@ -1,0 +1,175 @@
+"""Makes a GPU's instances and MIG mode match the records.
+
+Each change starts from a fresh reading of that one GPU, under its lock, so that other GPUs never
+wait. An instance is listed as ours before it is created, and only one that is so listed, and that
+no record names, is ever destroyed.
+"""
+
+import contextlib
+from dataclasses import dataclass
+
+import structlog
+
+from dra_driver.errors import PluginError
+from dra_driver.gpus import mig, nvml
+from dra_driver.gpus.created import Created
+from dra_driver.gpus.gpu import GpuInstance, MigGpu, Placement
+from dra_driver.gpus.inventory import Inventory
+from dra_driver.host import processes
+from dra_driver.plan.claim import DeviceMissing
+from dra_driver.state.records import Records
+
+log = structlog.get_logger()
+
+_RESCHEDULE = "Delete the pod, so that it is scheduled again."
+
+
+@dataclass(frozen=True)
+class MigInstances:
+    """The caller of each method holds the GPU's lock."""
+
+    inventory: Inventory
+    records: Records
+
+    def ensure(self, gpu: MigGpu, name: str, placement: Placement) -> None:
+        """If somebody else has made that very instance, it is used as it is and stays theirs."""
+        gpu = self._read(gpu)
+        there = gpu.instance_at(placement)
+        if there and there.uuids and not (there.is_ours and self._is_unfinished(gpu, placement)):
+            return
+        gpu = self._make_room(
+            gpu, name, placement, keeping=there if there and there.is_ours else None
+        )
+        self._note(gpu, Created(placement, processes.now()))
+        gpu = self._switch(gpu, True)
+        if gpu.name_at(placement) != name:
+            raise DeviceMissing(
+                f"The claim was allocated {name}, which the GPU, now {gpu.name}, does not have.",
+                _RESCHEDULE,
+            )
+        mig.create(self.inventory.last_seen().driver, gpu, placement)
+        gpu = self._read(gpu)
+        made = gpu.instance_at(placement)
+        if not (made and (uuid := min(made.uuids, default="")).startswith("MIG-")):
+            raise PluginError(f"NVML created {name}, but does not list it.", see_doctor=True)
+        self._note(gpu, Created(placement, processes.now(), made.id, uuid))
+        log.info("Created a MIG device", device=name, uuid=uuid)
+
+    def ensure_whole(self, gpu: MigGpu) -> None:
+        self._switch(self._make_room(self._read(gpu), gpu.name, None), False)
+
+    def remove_unclaimed(self, gpu: MigGpu, placement: Placement) -> None:
+        """Before a claim is recorded: it must not inherit an instance, nor what runs in it."""
+        if any(each.placement == placement for each in self.inventory.created.read(gpu.uuid) or []):
+            gpu = self._read(gpu)
+            if (there := gpu.instance_at(placement)) and self._is_unclaimed(gpu, there):
+                self._destroy(gpu, there)
+
+    def tidy(self, gpu: MigGpu, leaving: str = "") -> None:
+        """Destroys ours that no claim has, and turns MIG mode off after the last instance."""
+        if self.inventory.created.read(gpu.uuid) is None:
+            return
+        gpu, failures = self._read(gpu), []
+        for each in gpu.instances:
+            if self._is_unclaimed(gpu, each, leaving):
+                try:
+                    gpu = self._destroy(gpu, each)
+                except PluginError as error:
+                    if type(error) is not PluginError:  # The driver would fail for the others too.
+                        raise
+                    failures.append(error)
+        is_awaited = any(
+            device.partition and device.parent == gpu.name
+            for record in self.records.other_than(leaving)
+            for device in record.plan.held
+        )
+        entries = self.inventory.created.read(gpu.uuid) or []
+        kept = [e for e in entries if any(map(e.is_of, gpu.instances)) or _may_be_under_way(e)]
+        with contextlib.suppress(OSError):  # On a full disk. An entry too many does no harm.
+            if kept != entries:
+                self.inventory.created.write(gpu.uuid, kept)
+        if failures:
+            raise failures[0]
+        if gpu.can_switch and not (gpu.instances or is_awaited):
+            self._switch(gpu, False)
+        if not (kept or is_awaited):
+            self.inventory.created.remove(gpu.uuid)
+
+    def list_profiles(self, gpu: MigGpu) -> None:
+        """For a driver that lists them only in MIG mode. The inventory keeps them afterwards."""
+        self.inventory.created.write(gpu.uuid, self.inventory.created.read(gpu.uuid) or [])
+        try:
+            self._switch(self._read(gpu), True)
+        finally:
+            self.tidy(gpu)
+
+    def _make_room(
+        self,
+        gpu: MigGpu,
+        name: str,
+        placement: Placement | None,
+        keeping: GpuInstance | None = None,
+    ) -> MigGpu:
+        """No placement stands for the whole GPU."""
+        for each in gpu.instances:
+            if each is keeping or (placement and not placement.overlaps(each.placement)):
+                continue
+            if not self._is_unclaimed(gpu, each):
+                owner = "a claim has" if each.is_ours else "this plugin did not create"
+                raise DeviceMissing(
+                    f"The claim was allocated {name}, but {gpu.name_at(each.placement)} is in its "
+                    f"way, which {owner}.",
+                    _RESCHEDULE,
+                )
+            gpu = self._destroy(gpu, each)
+        return gpu
+
+    def _switch(self, gpu: MigGpu, is_on: bool) -> MigGpu:
+        driver = self.inventory.last_seen().driver
+        if gpu.is_on == is_on and not gpu.is_pending:
+            return gpu
+        if gpu.can_switch:
+            mig.set_mode(driver, gpu, is_on)
+            log.info("Set MIG mode", device=gpu.name, on=is_on)
+            return self._read(gpu)
+        if gpu.is_pending:
+            raise mig.pending_change(driver, gpu)
+        raise DeviceMissing(
+            f"MIG mode is {'on' if gpu.is_on else 'off'} for {gpu.name}, and on this model only "
+            "the operator changes that.",
+            _RESCHEDULE,
+        )
+
+    def _destroy(self, gpu: MigGpu, instance: GpuInstance) -> MigGpu:
+        mig.destroy(self.inventory.last_seen().driver, gpu, instance.placement)
+        log.info("Destroyed a MIG device", device=gpu.name_at(instance.placement))
+        return self._read(gpu)
+
+    def _is_unclaimed(self, gpu: MigGpu, instance: GpuInstance, leaving: str = "") -> bool:
+        """A damaged record that has lost its devices may have had any."""
+        name = gpu.name_at(instance.placement)
+        return instance.is_ours and not any(
+            name in record.plan.gpus or (record.is_damaged and not record.plan.devices)
+            for record in self.records.other_than(leaving)
+        )
+
+    def _is_unfinished(self, gpu: MigGpu, placement: Placement) -> bool:
+        entries = self.inventory.created.read(gpu.uuid) or []
+        return any(each.placement == placement and not each.uuid for each in entries)
+
+    def _note(self, gpu: MigGpu, entry: Created) -> None:
+        entries = self.inventory.created.read(gpu.uuid) or []
+        others = [each for each in entries if each.placement != entry.placement]
+        self.inventory.created.write(gpu.uuid, [*others, entry])
+
+    def _read(self, gpu: MigGpu) -> MigGpu:
+        if (gpu := self.inventory.rescan_gpu(gpu)).error:
+            raise PluginError(
+                f"NVML could not list the instances of {gpu.name}: {gpu.error}.", see_doctor=True
+            )
+        return gpu
+
+
+def _may_be_under_way(entry: Created) -> bool:
+    """NVML's process can finish a call after the plugin that made it has died or given up."""
+    return not entry.uuid and processes.now() - entry.uptime < nvml.SLOW_TIMEOUT

@@ -1,0 +1,1 @@
+"""One H100 whose MIG devices are created on demand."""
