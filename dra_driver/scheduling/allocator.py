@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from dra_driver.errors import PluginError, quoted
-from dra_driver.scheduling import selectors
+from dra_driver.scheduling import placements, selectors
 from dra_driver.scheduling.objects import untolerated
 from dra_driver.scheduling.pools import Pool
 from dra_driver.scheduling.resources import Choice, Device, DeviceClaim, DeviceClass, Result
@@ -48,7 +48,7 @@ class Allocator:
     def allocate(self, claims: Sequence[DeviceClaim], held: Iterable[Result]) -> list[Pick] | None:
         """None if they do not all fit beside the devices that others hold."""
         search = _Search(self, claims, Room(self.pool, held))
-        return search.picks if search.from_request(0) else None
+        return search.picks if search.run() else None
 
     def selected(self, choice: Choice) -> list[Device]:
         """The devices that the class and the selectors match, free or not."""
@@ -102,12 +102,24 @@ class _Search:
         ]
         self._wants = [want for wants in self._requests for want in wants]
         self._constrained = [each.attribute for claim in claims for each in claim.constraints]
+        self._kinds: dict[str, Hashable] = {}
 
-    def from_request(self, index: int) -> bool:
+    def run(self) -> bool:
+        # What lacks its counters now lacks them after every pick.
+        for want in self._wants:
+            untaken = self._untaken(want)
+            want.devices = [
+                d for d in untaken if not d.consumes_counters or self._room.covers(d, {})
+            ]
+        # Else all ways to meet the first requests would be tried for a later one that has none.
+        is_possible = all(any(want.devices for want in wants) for wants in self._requests)
+        return is_possible and self._from_request(0)
+
+    def _from_request(self, index: int) -> bool:
         if index == len(self._requests):
             return True
         for want in self._requests[index]:
-            count = len(want.devices) if want.choice.allocation_mode == "All" else want.choice.count
+            count = len(want.names) if want.choice.allocation_mode == "All" else want.choice.count
             if not 0 < count <= MAX_DEVICES_PER_CLAIM - len(self._picks_of(want.claim)):
                 continue
             options = [(self._kind(each), each) for each in self._untaken(want)]
@@ -117,9 +129,11 @@ class _Search:
 
     def _pick(self, index: int, want: _Want, options: list[_Option], count: int) -> bool:
         if count == 0:
-            return self.from_request(index + 1)
+            return self._from_request(index + 1)
         sizes = Counter(kind for kind, _ in options)
         most = {kind: self._most(want, each, sizes[kind]) for kind, each in dict(options).items()}
+        if count > 1 and self._most_together(dict(options), most) < count:
+            return False
         while sum(most.values()) >= count:
             options = [each for each in options if most[each[0]]]
             self._steps += 1
@@ -146,24 +160,30 @@ class _Search:
     def _kind(self, device: Device) -> Hashable:
         if device.allow_multiple_allocations:
             return device.name
-        return (
-            self._room.is_held(device),
-            tuple(device.name in want.names for want in self._wants),
-            _encode((device.consumes_counters, device.taints)),
-            _encode([device.attribute(name) for name in self._constrained]),
-        )
+        if device.name not in self._kinds:
+            self._kinds[device.name] = (
+                tuple(device.name in want.names for want in self._wants),
+                _encode((device.consumes_counters, device.taints)),
+                _encode([device.attribute(name) for name in self._constrained]),
+            )
+        return self._room.is_held(device), self._kinds[device.name]
 
     def _most(self, want: _Want, device: Device, listed: int) -> int:
         """An upper bound on how many more of the device's kind can be picked."""
         pick = want.pick(device)
         is_possible = (
             not untolerated(device.taints, want.choice.tolerations)
-            and self._room.covers(device, pick.amounts)
             and self._meets_constraints(pick)
+            and self._room.covers(device, pick.amounts)
         )
         return (
             int(min(listed, self._room.times_covered(device, pick.amounts))) if is_possible else 0
         )
+
+    def _most_together(self, samples: dict[Hashable, Device], most: dict[Hashable, int]) -> int:
+        placed = {k: each for k, each in samples.items() if most[k] and placements.is_placed(each)}
+        others = sum(number for kind, number in most.items() if kind not in placed)
+        return others + placements.most_together(placed.values(), self._room)
 
     def _meets_constraints(self, pick: Pick) -> bool:
         for constraint in self._claims[pick.claim].constraints:

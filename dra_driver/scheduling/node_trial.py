@@ -1,19 +1,23 @@
 """Whether a pod would fit on one node without some of its pods, and which sets to try."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
+from functools import cached_property
 
 from dra_driver.concurrency import deadlines
 from dra_driver.plan import device_names
-from dra_driver.scheduling import holds, node_fit
+from dra_driver.scheduling import holds, node_fit, placements
 from dra_driver.scheduling.allocator import Allocator, Pick
 from dra_driver.scheduling.cluster import Cluster
 from dra_driver.scheduling.objects import DisruptionBudget, Node, Pod
-from dra_driver.scheduling.resources import ResourceClaim, Result
+from dra_driver.scheduling.resources import Device, ResourceClaim, Result
 
 # A pod that is still there so long after its grace period will not make room soon.
 _STUCK = timedelta(minutes=1)
+
+_Uids = frozenset[str]
 
 
 def cost(victims: Sequence[Pod]) -> tuple[object, ...]:
@@ -108,27 +112,83 @@ class NodeTrial:
         return True
 
     def sets_of(self, size: int) -> Iterator[list[Pod]]:
-        alike: dict[Hashable, list[Pod]] = defaultdict(list)
-        for pod in self.lower:
-            alike[self._what_it_frees(pod)].append(pod)
-        return _selections(list(alike.values()), size)
+        """The pods in the way of one placement for each device, and others that free something."""
+        for core in self._clearings(size):
+            in_the_way = [pod for pod in self.lower if pod.uid in core] if core else []
+            groups = [[pod for pod in group if pod.uid not in core] for group in self._alike]
+            yield from (in_the_way + rest for rest in _selections(groups, size - len(core)))
+
+    @property
+    def placement_count(self) -> int:
+        return max((sum(map(bool, each)) for each in self._ways), default=0)
 
     def lean_sets(self) -> Iterator[list[Pod]]:
         """Sets of which no pod can be spared: one for each GPU, and one for the node."""
         movable = [each for each in self.lower if self.may_evict([each])]
         gpus = {pod.uid: {_gpu_of(result) for result in self._devices_of(pod)} for pod in movable}
-        for gpu in (None, *sorted(set().union(*gpus.values()))):
+        names = sorted(set().union(*gpus.values()))
+        for gpu in (None, *names):
             victims = [p for p in movable if gpu is None or gpu in (gpus[p.uid] or [gpu])]
             if not self.fits_without(victims):
                 continue
-            for pod in sorted(victims, key=self._order_of_sparing):
-                if self.fits_without(rest := [each for each in victims if each is not pod]):
+            # It is slow to find that MIG devices fit none of many half-empty GPUs.
+            whole = [[p for p in victims if each in gpus[p.uid]] for each in names]
+            whole = sorted(filter(None, whole), key=cost) if self.placement_count else []
+            for spared in *whole[::-1], *([p] for p in sorted(victims, key=self._order_of_sparing)):
+                rest = [each for each in victims if not any(each is pod for pod in spared)]
+                if len(rest) < len(victims) and self.fits_without(rest):
                     victims = rest
             if self.may_evict(victims) and self.starts_without(victims):
                 yield victims
 
+    def _clearings(self, most: int) -> list[_Uids]:
+        """In an order that does not depend on hashes."""
+        found = [_Uids()]
+        for ways in self._ways:
+            joined = (earlier | way for earlier in found for way in ways)
+            found = list(dict.fromkeys(each for each in joined if len(each) <= most))
+        return found
+
+    @cached_property
+    def _ways(self) -> list[list[_Uids]]:
+        """For each device that is wanted, the sets of pods of which one must go.
+
+        Those that take the most pods come first, as they rule out the most.
+        """
+        overlaps = placements.Overlaps(self._allocator.pool, (claim for claim, _ in self._claims))
+        holders = {claim.key: uids for claim, uids in self._claims}
+        movable = {pod.uid for pod in self.lower}
+
+        def in_the_way(device: Device) -> _Uids:
+            claims = overlaps.claims_against(device) if placements.is_placed(device) else ()
+            return _Uids(uid for claim in claims for uid in holders[claim])
+
+        all_ways = []
+        for request in (each for claim in self._wanted for each in claim.requests):
+            devices = [d for choice in request.choices for d in self._allocator.selected(choice)]
+            ways = [each for each in dict.fromkeys(map(in_the_way, devices)) if each <= movable]
+            count = max(
+                len(ways) if c.allocation_mode == "All" else c.count for c in request.choices
+            )
+            all_ways += [ways] * (min(count, len(ways)) or 1)
+        return sorted(all_ways, key=lambda ways: -min(map(len, ways), default=math.inf))
+
+    @cached_property
+    def _alike(self) -> list[list[Pod]]:
+        """The pods that may help wherever they lie, grouped by what they free."""
+        choices = (c for claim in self._wanted for each in claim.requests for c in each.choices)
+        wanted = (device for choice in choices for device in self._allocator.selected(choice))
+        gpus = {device_names.parse(d.name).parent for d in wanted if not placements.is_placed(d)}
+        alike: dict[Hashable, list[Pod]] = defaultdict(list)
+        for pod in self.lower:
+            if self._scarce or any(_gpu_of(result) in gpus for result in self._devices_of(pod)):
+                alike[self._what_it_frees(pod)].append(pod)
+        return list(alike.values())
+
     def _order_of_sparing(self, pod: Pod) -> tuple[bool, int, int]:
-        return not self._budgets_of(pod), len(self._devices_of(pod)), -pod.spec.priority
+        devices = (self._allocator.pool.devices.get(r.device) for r in self._devices_of(pod))
+        size = sum(len(each.memory_slices if each else ()) or 1 for each in devices)
+        return not self._budgets_of(pod), size, -pod.spec.priority
 
     def _devices_of(self, pod: Pod) -> list[Result]:
         return [result for claim in self._held_by[pod.uid] for result in claim.held]

@@ -1,7 +1,8 @@
 """Chooses the fewest pods of lower priority whose going makes a Pending pod fit.
 
 Sets of one pod are tried on every node, then sets of two, and so on, the lowest priorities first.
-Pods that would free the same things count once. If that is still too many sets, each GPU is
+Pods that would free the same things count once, and those on MIG devices that are made on demand
+only together with all others in the way of a placement. If that is still too many sets, each GPU is
 emptied in thought and its pods are put back one by one, which spares all that it can but may miss
 a smaller set elsewhere.
 """
@@ -166,10 +167,11 @@ def _confirmed_by_the_scheduler(
 
 
 def _fewest(nodes: list[NodeTrial]) -> Preemption | None:
+    most = _MAX_SETS + sum(each.placement_count for each in nodes)
     for size in range(1, max(len(each.lower) for each in nodes) + 1):
         sets = ((node, victims) for node in nodes for victims in node.sets_of(size))
-        options = list(sets if size == 1 else itertools.islice(sets, _MAX_SETS))
-        if size > 1 and len(options) == _MAX_SETS:
+        options = list(sets if size == 1 else itertools.islice(sets, most))
+        if size > 1 and len(options) == most:
             break
         for node, victims in sorted(options, key=lambda option: cost(option[1])):
             if node.may_evict(victims) and node.starts_without(victims):

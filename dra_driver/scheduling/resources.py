@@ -7,6 +7,8 @@ import msgspec
 from dra_driver.plan.allocation import DRIVER_NAME, Opaque
 from dra_driver.scheduling.objects import Condition, Fields, NodeSelector, Object, Taint, Toleration
 
+MEMORY_SLICE = "memory-slice-"
+
 Item = TypeVar("Item")
 if TYPE_CHECKING:
     ListOrNull = list
@@ -65,6 +67,16 @@ class Device(Fields):
     def text(self, name: str) -> str:
         found = self.attributes.get(name)
         return (found.string or "") if found else ""
+
+    @property
+    def memory_slices(self) -> list[tuple[str, str]]:
+        """The counters of the parts of a GPU that it lies on, if MIG devices are made on demand."""
+        return [
+            (use.counter_set, name)
+            for use in self.consumes_counters
+            for name in use.counters
+            if name.startswith(MEMORY_SLICE)
+        ]
 
 
 class PoolName(Fields):

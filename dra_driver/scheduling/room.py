@@ -34,9 +34,9 @@ class Room:
     def covers(self, device: Device, amounts: Amounts) -> bool:
         """Whether counters and capacities are enough. Admin access needs that too."""
         if (uses := self._counters_for(device)) and (
+            any(self._counters.get(key, 0) < used for key, used in uses)
             # One counter that is overdrawn stops every device of the pool that has counters.
-            min(self._counters.values(), default=0) < 0
-            or any(self._counters.get(key, 0) < used for key, used in uses)
+            or min(self._counters.values(), default=0) < 0
         ):
             return False
         return all(wanted <= self.left(device, name) for name, wanted in amounts.items())
@@ -49,6 +49,9 @@ class Room:
 
     def is_held(self, device: Device) -> bool:
         return bool(self._holders.get(device.name))
+
+    def counter(self, key: tuple[str, str]) -> int:
+        return self._counters.get(key, 0)
 
     def left(self, device: Device, capacity: str) -> int:
         return amount(device.capacity[capacity].value) - self._consumed[device.name, capacity]
@@ -71,11 +74,16 @@ class Room:
         """What one more holder consumes. Of a device's shares, only the first does."""
         if device.allow_multiple_allocations and self.is_held(device):
             return []
-        return [
-            ((use.counter_set, name), amount(counter.value))
-            for use in device.consumes_counters
-            for name, counter in use.counters.items()
-        ]
+        return counter_uses(device)
+
+
+def counter_uses(device: Device) -> list[tuple[tuple[str, str], int]]:
+    """By counter set and name."""
+    return [
+        ((use.counter_set, name), amount(counter.value))
+        for use in device.consumes_counters
+        for name, counter in use.counters.items()
+    ]
 
 
 def consumption(device: Device, requests: Mapping[str, str]) -> Amounts | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
+import msgspec
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_bindings, ext_lists, ext_optional, ext_strings
 
@@ -21,6 +22,9 @@ from dra_driver.scheduling.resources import Attribute, Device
 _QUANTITY, _VERSION = cel.Type.DOUBLE, cel.Type.INT
 _PART_BITS = 20
 _DOMAIN = re.compile(r"""\[\??\s*['"]([a-z0-9.-]+)['"]\s*\]""")
+_PLAIN_ACCESS = re.compile(
+    r"""\bdevice\.(?:driver\b|(?:attributes|capacity)\[['"][a-z0-9.-]+['"]\]\.\??(\w+)\b(?!\s*[(/]))"""
+)
 
 
 class Undecided(PluginError):
@@ -32,7 +36,32 @@ class SelectorError(PluginError):
 
 
 def matches(expression: str, device: Device) -> bool:
+    # With only the fields that are read, most devices of a cluster look the same.
+    names = _fields_read(expression)
+    attributes, capacity = device.attributes, device.capacity
+    if names is not None:
+        attributes = {k: each for k, each in attributes.items() if k.rpartition("/")[2] in names}
+        capacity = {k: each for k, each in capacity.items() if k.rpartition("/")[2] in names}
+    seen = Device("", attributes, capacity, [], device.allow_multiple_allocations)
+    if isinstance(result := _evaluate(expression, msgspec.json.encode(seen)), bool):
+        return result
+    cause = f"The selector {quoted(expression)} fails for {device.name}: {quoted(result)}."
+    if result.startswith("NOT_FOUND"):
+        raise SelectorError(cause, "Correct the name, or test for it with has() first.")
+    raise Undecided(cause)
+
+
+@lru_cache(maxsize=1024)
+def _fields_read(expression: str) -> set[str] | None:
+    """None unless each is named outright."""
+    is_plain = not re.search(r"\bdevice\b", _PLAIN_ACCESS.sub(" ", expression))
+    return set(_PLAIN_ACCESS.findall(expression)) if is_plain else None
+
+
+@lru_cache(maxsize=4096)
+def _evaluate(expression: str, encoded: bytes) -> bool | str:
     program, domains = _compile(expression)
+    device = msgspec.json.decode(encoded, type=Device)
     attributes = {name: _value(each) for name, each in device.attributes.items()}
     capacity = {name: _quantity(each.value) for name, each in device.capacity.items()}
     seen = {
@@ -42,12 +71,7 @@ def matches(expression: str, device: Device) -> bool:
         "allowMultipleAllocations": device.allow_multiple_allocations,
     }
     result = program.eval(data={"device": seen}).value()
-    if isinstance(result, bool):
-        return result
-    cause = f"The selector {quoted(expression)} fails for {device.name}: {quoted(result)}."
-    if str(result).startswith("NOT_FOUND"):
-        raise SelectorError(cause, "Correct the name, or test for it with has() first.")
-    raise Undecided(cause)
+    return result if isinstance(result, bool) else str(result)
 
 
 @lru_cache(maxsize=1024)

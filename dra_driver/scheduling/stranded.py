@@ -6,11 +6,13 @@ status that the device is not to be had, and the slices and the other claims mus
 
 from typing import NamedTuple
 
+from dra_driver.plan import device_names
 from dra_driver.plan.allocation import DRIVER_NAME
-from dra_driver.scheduling import cordons
+from dra_driver.scheduling import cordons, placements
 from dra_driver.scheduling.cluster import Cluster
 from dra_driver.scheduling.objects import Pod
-from dra_driver.scheduling.resources import ResourceClaim
+from dra_driver.scheduling.pools import Pool
+from dra_driver.scheduling.resources import ResourceClaim, Result
 from dra_driver.scheduling.room import Room, consumed_by
 
 _NOT_TO_BE_HAD = {"DeviceBusy", "DeviceMissing", "GPUMissing", "GPUUnhealthy"}
@@ -57,16 +59,28 @@ def _cause_for(claim: ResourceClaim, pod: Pod, cluster: Cluster) -> str | None:
         return f"{node} no longer offers any GPU" if "DeviceMissing" in reasons else None
     if not pool.is_complete:
         return None
-    others = (c for c in cluster.claims_on(node) if c is not claim and _is_staying(c, cluster))
-    room = Room(pool, (result for other in others for result in other.held))
+    others = [c for c in cluster.claims_on(node) if c is not claim and _is_staying(c, cluster)]
     for result in claim.held:
         if (device := pool.devices.get(result.device)) is None:
             return f"{node} no longer offers {result.device}"
         if "GPUUnhealthy" in reasons and any(t.key != cordons.TAINT_KEY for t in device.taints):
             return f"{result.device} on {node} has failed"
-        if "DeviceBusy" in reasons and not room.has(device, consumed_by(result, device)):
-            return f"{result.device} on {node} was also given to another claim"
+        if "DeviceBusy" in reasons and (conflict := _conflict(result, pool, others)):
+            return f"{result.device} on {node} {conflict}"
     return None
+
+
+def _conflict(result: Result, pool: Pool, others: list[ResourceClaim]) -> str | None:
+    """Only on its own GPU. To the scheduler, a conflict on one GPU leaves no room on any."""
+    device, gpu = pool.devices[result.device], device_names.parse(result.device).parent
+    held = [r for other in others for r in other.held if device_names.parse(r.device).parent == gpu]
+    amounts = consumed_by(result, device)
+    if Room(pool, held).has(device, amounts):
+        return None
+    for other in held if placements.is_placed(device) else ():
+        if other.device != device.name and not Room(pool, [other]).has(device, amounts):
+            return f"overlaps {other.device}, which was given to another claim"
+    return "was also given to another claim"
 
 
 def _is_staying(claim: ResourceClaim, cluster: Cluster) -> bool:

@@ -4,7 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from dra_driver.scheduling import pools
+from dra_driver.cluster.resource_slices import arrange
+from dra_driver.scheduling import pools, preemption
 from dra_driver.scheduling.cluster import Cluster
 from dra_driver.scheduling.objects import DisruptionBudget, Node, Pod
 from dra_driver.scheduling.resources import DeviceClass, ResourceClaim, ResourceSlice
@@ -38,14 +39,22 @@ class World:
         pool = {"driver": DRIVER, "pool": {"name": name}, "devices": devices}
         self.slices[name] = {"metadata": {"name": name}, "spec": pool}
 
+    def offering(self, name, *offers, counters_apart=True):
+        """A node with the devices of these offers."""
+        self.node(name)
+        spec, contents = self.slices.pop(name)["spec"], arrange(offers, counters_apart)
+        pool = {"pool": {"name": name, "resourceSliceCount": len(contents)}, "devices": []}
+        for number, content in enumerate(contents):
+            key = f"{name}-{number}"
+            self.slices[key] = {"metadata": {"name": key}, "spec": spec | pool | content}
+
     def running(self, name, node, *devices, priority=0, age=0, cpu="0", **spec):
-        """`devices` are pairs of a GPU and a slice. With none, the pod has no claim."""
+        """`devices` are names, or pairs of a GPU and a slice. With none, the pod has no claim."""
         pod = self._pod(name, priority, cpu, len(devices), [], {"nodeName": node, **spec})
         pod["status"] |= {"phase": "Running", "startTime": NOW - timedelta(seconds=age)}
-        if devices:
+        if names := [each if isinstance(each, str) else device(*each) for each in devices]:
             results = [
-                {"request": "gpu", "driver": DRIVER, "pool": node, "device": device(*each)}
-                for each in devices
+                {"request": "gpu", "driver": DRIVER, "pool": node, "device": each} for each in names
             ]
             self.claims[name]["status"] = {
                 "allocation": {"devices": {"results": results}},
@@ -98,6 +107,13 @@ class World:
                 "spec": {"devices": {"requests": [request], "constraints": constraints}},
             }
         return pod
+
+
+def victims(world, rules=(), spared=()):
+    cluster = world.cluster(rules)
+    urgent = cluster.pod_with("urgent")
+    chosen = preemption.choose(urgent, cluster, world.budgets, NOW, lambda p: p.uid in spared)
+    return chosen and {each.uid for each in chosen.victims}
 
 
 def device(gpu, number):

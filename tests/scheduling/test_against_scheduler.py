@@ -16,7 +16,9 @@ from dra_driver.scheduling.allocator import Allocator
 from dra_driver.scheduling.objects import Pod
 from dra_driver.scheduling.resources import DeviceClass, ResourceClaim, ResourceSlice
 from tests.harness.api import CLAIMS, PODS, RESOURCE
+from tests.harness.clusters import victims
 from tests.harness.configs import DRIVER
+from tests.harness.mig_offers import PLACES, ask_for, filled, placed
 from tests.harness.scheduler import scheduler
 from tests.harness.waiting import eventually
 
@@ -45,6 +47,8 @@ TOLERATIONS = [
 
 
 class Case:
+    must_fit = None
+
     def __init__(self, seed):
         self.name, self.random = f"case-{seed}", random.Random(seed)
         self.devices, self.counter_sets, self.held = [], [], []
@@ -185,6 +189,30 @@ class Case:
         post(PODS, self.name, spec=spec)
 
 
+class MigCase(Case):
+    """Two H100s with MIG devices on demand, after a preemption or with one victim spared."""
+
+    def __init__(self, seed):
+        self.name, self.random = f"case-mig-{seed}", random.Random(seed)
+        self.choice_fields = set()
+        world = filled(*(placed(self.random.choices(list(PLACES), k=20)) for _ in range(2)))
+        profiles = self.random.choice([["1g"], ["2g"], ["3g"], ["4g"], ["whole"], ["3g", "2g"]])
+        ask_for(world, *profiles)
+        gone = sorted(victims(world) or ())
+        self.must_fit = not gone or self.chance(0.5)
+        gone = ["urgent", *gone[not self.must_fit :]]
+        specs = [each["spec"] for each in world.slices.values()]
+        self.devices = [device for spec in specs for device in spec["devices"]]
+        self.counter_sets = [each for spec in specs for each in spec.get("sharedCounters", [])]
+        others = (claim for name, claim in world.claims.items() if name not in gone)
+        results = (each["status"]["allocation"]["devices"]["results"][0] for each in others)
+        self.held = [{"device": each["device"]} for each in results]
+        requests = world.claims["urgent"]["spec"]["devices"]["requests"]
+        for request in requests:
+            request["exactly"]["deviceClassName"] = CLASS
+        self.claims = [{"requests": requests}]
+
+
 def memory(gib):
     return {"memory": {"value": f"{gib}Gi"}}
 
@@ -192,6 +220,7 @@ def memory(gib):
 @pytest.fixture
 def cases(api):
     cases = [Case(SEED * 100_000 + number) for number in range(CASES)]
+    cases += [MigCase(SEED * 100_000 + number) for number in range(CASES // 5)]
     api.call("POST", f"{RESOURCE}/deviceclasses", {"metadata": {"name": CLASS, "labels": LABELS}})
     try:
         with ThreadPoolExecutor(4) as threads:
@@ -233,5 +262,7 @@ def test_the_model_picks_the_devices_that_the_scheduler_picks(api, cases, tmp_pa
         said = pods[case.name].condition("PodScheduled").message
         if (real and not modelled) if case.trips_the_scheduler else modelled != real:
             differences.append(f"{case.name}: {modelled} != {real} {said}\n{case.claims}")
+        if case.must_fit not in (None, bool(real)):
+            differences.append(f"{case.name}: preemption was wrong: {real} {said}\n{case.held}")
     assert not differences, "\n".join(differences)
-    assert 0.2 < sum(bool(pod.spec.node_name) for pod in pods.values()) / CASES < 0.8
+    assert 0.2 < sum(bool(pod.spec.node_name) for pod in pods.values()) / len(cases) < 0.8

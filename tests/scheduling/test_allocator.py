@@ -4,9 +4,11 @@ import itertools
 
 import pytest
 
+from dra_driver.scheduling import allocator
 from dra_driver.scheduling.allocator import Allocator, NoSuchClass
 from dra_driver.scheduling.selectors import Undecided
 from tests.harness.configs import DRIVER
+from tests.harness.mig_offers import at, of_profile, on_demand
 from tests.harness.offers import (
     CLASSES,
     consumable,
@@ -104,3 +106,24 @@ def test_counters_bound_one_request_and_a_search_that_would_not_end_is_undecided
     assert picked(devices, wanting(request("slice", count=25)), sharedCounters=shared) is None
     with pytest.raises(Undecided):
         picked(devices, wanting(*in_two), sharedCounters=shared)
+
+
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [request("mig", count=9), request("whole", "second")],
+        [request("mig", selectors=of_profile("me"), count=6)],
+        [request("mig", count=31)],
+    ],
+    ids=["a later request", "one engine", "seven starts"],
+)
+def test_overlapping_mig_devices_are_not_tried_in_every_combination(requests, monkeypatch):
+    monkeypatch.setattr(allocator, "_MAX_STEPS", 10)
+    offers = [on_demand(index) for index in range(5)]
+    offered = pool(
+        [device for offer in offers for device in offer.devices],
+        sharedCounters=[each for offer in offers for each in offer.counter_sets],
+    )
+    held = holding(*(at("1g@0", index) for index in range(5)))
+
+    assert Allocator(offered, CLASSES).allocate([wanting(*requests)], held) is None

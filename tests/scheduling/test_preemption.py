@@ -12,16 +12,9 @@ from dra_driver.scheduling.holds import KEY
 from dra_driver.scheduling.objects import Metadata, Taint
 from dra_driver.scheduling.preemption import NotPossible
 from dra_driver.scheduling.resources import DeviceTaintRule, TaintRuleSpec, TaintSelector
-from tests.harness.clusters import NOW, ON_ONE_GPU, World, device
+from tests.harness.clusters import NOW, ON_ONE_GPU, World, device, victims
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
-
-
-def victims(world, rules=(), spared=()):
-    cluster = world.cluster(rules)
-    urgent = cluster.pod_with("urgent")
-    chosen = preemption.choose(urgent, cluster, world.budgets, NOW, lambda p: p.uid in spared)
-    return chosen and {each.uid for each in chosen.victims}
 
 
 @pytest.fixture

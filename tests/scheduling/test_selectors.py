@@ -27,6 +27,8 @@ def evaluate(expression):
         "device.attributes['resource.kubernetes.io'].numaNode == 1",
         "!has(device.attributes['example.com'].type) && ATTR.?profile.orValue('') == ''",
         "cel.bind(a, ATTR, a.type.upperAscii().matches('^G'))",
+        "ATTR.size() == 3 && ATTR.type == 'gpu'",
+        "ATTR.type == 'gpu' && ATTR['in' + 'dex'] == 0",
         "MEMORY.compareTo(quantity('40960Mi')) == 0 && MEMORY == quantity('40Gi')",
         "MEMORY.isGreaterThan(quantity('40G')) && MEMORY.sub(1).isLessThan(quantity('40Gi'))",
         "ATTR.driverVersion.isGreaterThan(semver('580.9.100'))",

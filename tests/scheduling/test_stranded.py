@@ -4,6 +4,7 @@ import pytest
 
 from dra_driver.scheduling import stranded
 from tests.harness.clusters import DRIVER, NOW, World, device
+from tests.harness.mig_offers import at, on_demand
 
 
 @pytest.fixture
@@ -64,3 +65,18 @@ def test_an_eviction_helps_only_with_an_owner_and_a_claim_of_the_pods_own(world)
     assert "No owner" in verdict(world, "DeviceMissing").needs_a_person
     world.claims["late"]["metadata"]["ownerReferences"] = []
     assert "Stop all its pods" in verdict(world, "DeviceMissing").needs_a_person
+
+
+@pytest.mark.parametrize("other", [at("1g@5"), at("7g@0"), "gpu-0"])
+def test_a_mig_device_that_overlaps_another_claims(other):
+    world = World()
+    world.offering("a", on_demand(0), on_demand(1))
+    world.running("late", "a", at("3g@4"))["status"]["phase"] = "Pending"
+    world.running("beside", "a", at("2g@0"))
+    for place in "3g@4", "1g@5":  # Another GPU's conflict.
+        world.running(place, "a", at(place, 1))
+    assert not verdict(world, "DeviceBusy")
+
+    world.running("first", "a", other)
+
+    assert f"overlaps {other}, which" in verdict(world, "DeviceBusy").cause
