@@ -14,7 +14,7 @@ from typing import NamedTuple
 from dra_driver.config import quantity
 from dra_driver.plan import device_names
 from dra_driver.plan.allocation import DRIVER_NAME
-from dra_driver.scheduling import cordons
+from dra_driver.scheduling import cordons, placements
 from dra_driver.scheduling.objects import Taint, untolerated
 from dra_driver.scheduling.pools import Pool
 from dra_driver.scheduling.resources import Device, DeviceStatus, ResourceClaim, Result
@@ -71,7 +71,10 @@ class Holding(NamedTuple):
 
 @dataclass
 class Gpu:
-    """A GPU, or a MIG device. What is not known of it is empty."""
+    """A GPU, or a MIG device. What is not known of it is empty.
+
+    MIG devices that are made on demand are devices of their GPU, as slices are, while published.
+    """
 
     name: str
     uuid: str = ""
@@ -104,6 +107,10 @@ class Gpu:
         return list(dict.fromkeys(map(kind, self.devices) if self.devices else noted))
 
     @property
+    def has_mig_on_demand(self) -> bool:
+        return any(map(placements.is_on_demand, self.devices))
+
+    @property
     def is_unidentified(self) -> bool:
         """Whether nothing tells which physical GPU it is, or is on."""
         return not (self.physical_uuid or self.cordons)
@@ -115,6 +122,13 @@ class Gpu:
 def kind(device: Device) -> str:
     """What the chart's classes go by, such as `gpu` or `mig/1g.5gb`."""
     return f"{device.text('type')}/{device.text('profile')}".rstrip("/")
+
+
+def name_for(device: str, pool: Pool | None) -> str:
+    """That of the `Gpu` which has the device."""
+    parsed = device_names.parse(device)
+    published = pool.devices.get(device) if pool and parsed.type == "mig" else None
+    return parsed.parent if published and placements.is_on_demand(published) else parsed.gpu
 
 
 def holdings_by_node(claims: Iterable[ResourceClaim]) -> dict[str, list[Holding]]:
@@ -137,7 +151,7 @@ def of_node(
     by_name: dict[str, Gpu] = {}
 
     def named(device: str) -> Gpu:
-        name = device_names.parse(device).gpu
+        name = name_for(device, pool)
         return by_name.get(name) or by_name.setdefault(name, Gpu(name))
 
     for device in pool.devices.values() if pool else ():
@@ -159,8 +173,9 @@ def of_node(
 
 
 def _describe(gpu: Gpu, device: Device) -> None:
-    gpu.uuid, gpu.product = device.text("uuid"), device.text("productName")
+    gpu.uuid = device.text("uuid") or device.text("parentUUID")
     gpu.physical_uuid = device.text("parentUUID") or gpu.uuid
+    gpu.product = device.text("productName")
     gpu.index = index.number if (index := device.attribute("index")) else None
 
 

@@ -10,7 +10,7 @@ from dra_driver.cluster.api import CORE, Api, path
 from dra_driver.concurrency.waiting import attempts
 from dra_driver.errors import PluginError, listed, quoted
 from dra_driver.plan import device_names
-from dra_driver.scheduling import cordons, pools
+from dra_driver.scheduling import cordons, placements, pools
 from dra_driver.scheduling.resources import ResourceClaim
 
 _MAX_REASON = 200
@@ -115,6 +115,8 @@ def find(api: Api, node: str, wanted: str, *, prefer_cordoned: bool = False) -> 
         matches = matches or {wanted: Note()}
     if prefer_cordoned and matches.keys() & cordoned:
         matches = {uuid: note for uuid, note in matches.items() if uuid in cordoned}
+    elif pool:
+        _refuse_if_on_demand(wanted, pool, found)
     if len(matches) != 1:
         raise _not_one(node, wanted, found, sorted(matches))
     ((uuid, note),) = matches.items()
@@ -126,6 +128,18 @@ def find(api: Api, node: str, wanted: str, *, prefer_cordoned: bool = False) -> 
     offered = tuple(dict.fromkeys(kind for gpu in own for kind in gpu.kinds))
     note = note._replace(reason=Note.parse(cordoned.get(uuid, "")).reason, offered=offered)
     return Target(api, node, uuid, note, uuid in cordoned, parts)
+
+
+def _refuse_if_on_demand(wanted: str, pool: pools.Pool, found: list[Gpu]) -> None:
+    """By its name, or by the UUID that its claim's status has for now."""
+    holdings = (each for gpu in found for each in gpu.holdings if wanted)
+    name = next((h.result.device for h in holdings if h.reported("uuid") == wanted), wanted)
+    if placements.is_offered_on_demand(name, pool):
+        raise PluginError(
+            f"{wanted} is a MIG device that is made on demand. It has no lasting UUID and overlaps "
+            "other devices, so it has no cordon of its own.",
+            f"Pass its GPU, {device_names.parse(name).parent}, which covers all its devices.",
+        )
 
 
 def _is_kin(gpu: Gpu, name: str) -> bool:

@@ -6,9 +6,18 @@ import math
 from collections.abc import Iterator
 
 from dra_driver.cli.kubectl_gpu.top import reading
-from dra_driver.cli.kubectl_gpu.top.report import GpuMemory, Memory, NodeMemory, Sum, Top, report
+from dra_driver.cli.kubectl_gpu.top.report import (
+    ClaimMemory,
+    GpuMemory,
+    Memory,
+    NodeMemory,
+    Sum,
+    Top,
+    report,
+)
 from dra_driver.cli.output import FINE, show, size, table
 from dra_driver.cluster.api import Api
+from dra_driver.plan import device_names
 
 _BAR_WIDTH = 20
 
@@ -55,10 +64,15 @@ def _namespaces(top: Top) -> list[str]:
 def _claims(top: Top, all_namespaces: bool) -> list[str]:
     heading = ["NAMESPACE", "CLAIM", "NODE", "GPU", "ALLOCATED", "USED", "PODS"]
     rows = (
-        [c.namespace, c.name, c.node, c.gpu, _sum(c.allocated), _sum(c.used), ",".join(c.pods)]
+        [c.namespace, c.name, c.node, _part(c), _sum(c.allocated), _sum(c.used), ",".join(c.pods)]
         for c in top.claims
     )
     return table(heading, rows) if all_namespaces else table(heading[1:], (r[1:] for r in rows))
+
+
+def _part(claim: ClaimMemory) -> str:
+    """Unlike the name of a slice, that of a MIG device says which part of the GPU it is."""
+    return ",".join(dict.fromkeys(device_names.parse(each).gpu for each in claim.devices))
 
 
 def _notes(top: Top) -> Iterator[str]:
@@ -100,4 +114,5 @@ def _fits(gpu: GpuMemory) -> str:
     if not gpu.fits.count:
         return "nothing"
     each = "?" if gpu.fits.bytes is None else size(gpu.fits.bytes)
+    each += f" ({gpu.fits.profile})" if gpu.fits.profile else ""
     return each if gpu.fits.count == 1 else f"{gpu.fits.count} x {each}"

@@ -7,6 +7,7 @@ from dra_driver.cli.kubectl_gpu import gpus
 from dra_driver.cli.kubectl_gpu.gpus import Gpu, Holding
 from dra_driver.cli.kubectl_gpu.top import sizes
 from dra_driver.cli.kubectl_gpu.top.reading import Seen
+from dra_driver.cli.kubectl_gpu.top.sizes import Fit
 from dra_driver.cli.output import Report
 from dra_driver.scheduling import cordons, pools
 from dra_driver.scheduling.pools import Pool
@@ -17,11 +18,6 @@ class Sum(Report, frozen=True):
     bytes: int | None
     """Of the parts that are known. Null if none is."""
     complete: bool
-
-
-class Fit(Report, frozen=True):
-    bytes: int | None
-    count: int
 
 
 class Memory(Report, frozen=True):
@@ -40,6 +36,7 @@ class GpuMemory(Memory, frozen=True):
     taints: list[str]
     cordon_reason: str | None
     fault: str | None
+    mig_on_demand: bool
 
 
 class NodeMemory(Memory, frozen=True):
@@ -66,6 +63,7 @@ class ClaimMemory(Report, frozen=True):
     allocated: Sum
     used: Sum
     pods: list[str]
+    devices: list[str]
 
 
 class Top(Report, frozen=True):
@@ -119,15 +117,16 @@ def _claims(node: str, gpu: Gpu, pool: Pool | None) -> Iterator[ClaimMemory]:
             allocated=_total(_exactly(sizes.allocated(each, pool)) for each in holdings),
             used=_total(_exactly(each.reported_bytes("memoryUsed")) for each in holdings),
             pods=[each.name for each in claim.status.reserved_for if each.resource == "pods"],
+            devices=list(dict.fromkeys(each.result.device for each in holdings)),
         )
 
 
 def _fits(found: list[Gpu], pool: Pool | None, seen: Seen) -> list[Fit | None]:
     if pool is None:
-        return [Fit(0, 0)] * len(found)
+        return [sizes.NOTHING] * len(found)
     results = (each.result for gpu in found for each in gpu.holdings)
     room = Room(pool, (each for each in results if not each.admin_access))
-    fits = (Fit(*sizes.largest_fit(gpu, room)) for gpu in found)
+    fits = (sizes.largest_fit(gpu, room) for gpu in found)
     # What looks free may be held in another namespace.
     return [None if fit.count and seen.only_namespace else fit for fit in fits]
 
@@ -157,6 +156,7 @@ def _gpu(
         taints=[f"{taint.key}={taint.value}".removesuffix("=") for taint in taints],
         cordon_reason=next((note.reason for note in gpu.cordons.values() if note.reason), None),
         fault=gpu.fault or None,
+        mig_on_demand=gpu.has_mig_on_demand,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec.structs import astuple, replace
 
-from dra_driver.cli.kubectl_gpu.why import gates
+from dra_driver.cli.kubectl_gpu.why import gates, mig
 from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why, instead
 from dra_driver.cli.kubectl_gpu.why.facts import Facts
 from dra_driver.cli.kubectl_gpu.why.trial import Trial, every_claim, is_ours
@@ -53,7 +53,8 @@ def failing_selector(facts: Facts, what: str) -> Cause:
     requests = (each for claim in facts.cluster.wanted_by(facts.pod) for each in claim.requests)
     written = " ".join(s.cel.expression for r in requests for c in r.choices for s in c.selectors)
     fix = "Correct it, and test with has() for a field that only some devices have."
-    return Cause(Why.SelectorFails, what, fix).noting(*_absent(written, fields) if fields else ())
+    absent = _absent(written, fields) if fields else ()
+    return Cause(Why.SelectorFails, what, fix).noting(*absent, mig.lacking_uuid(facts, written))
 
 
 def _of_choice(trial: Trial, choice: Choice) -> Cause | None:
@@ -65,12 +66,14 @@ def _of_choice(trial: Trial, choice: Choice) -> Cause | None:
             left := _selected(trial, replace(choice, selectors=choice.selectors[: number + 1]))
         ):
             expression, earlier = selector.cel.expression, " that the selectors before it leave"
+            is_mig = mig.is_its_class(trial.facts.cluster.classes[name])
+            hints = mig.not_on_demand(trial.facts) if is_mig and "profile" in expression else ()
             return Cause(
                 Why.SelectorMatchesNothing,
                 f"The selector {quoted(expression)} matches no device of {name}"
                 f"{earlier if number else ''}.",
                 "Correct or remove the selector.",
-            ).noting(*_values(expression, devices))
+            ).noting(*_values(expression, devices), *hints)
         devices = left
     if all(consumption(each, choice.capacity.requests) is None for each in devices):
         return _of_capacity(choice, devices).noting(
@@ -100,13 +103,16 @@ def _empty_class(trial: Trial, name: str) -> Cause:
             "If it is off, have it switched on and the plugin restarted. Or ask for the slices in "
             "a claim with a constraint on parentUUID.",
         ).noting(trial.facts.node_reported("PartitionableDevicesOff"))
-    return Cause(
+    cause = Cause(
         Why.ClassHasNoDevices,
         f"No node publishes a device of the class {name}. A GPU that is sliced or in MIG mode is "
         "only in the classes of its parts.",
         f"Ask for a class that has devices ({listed(offered, 10) or 'none has'}), or have the "
         "plugin's config changed.",
-    ).noting(trial.facts.node_reported(*_NOT_SLICED))
+    )
+    if mig.is_its_class(device_class := trial.facts.cluster.classes[name]):
+        return mig.empty_class(trial.facts, device_class, cause)
+    return cause.noting(trial.facts.node_reported(*_NOT_SLICED, mig.NOT_REMOVED))
 
 
 def _of_capacity(choice: Choice, devices: Sequence[Device]) -> Cause:
@@ -141,7 +147,7 @@ def _values(expression: str, devices: Sequence[Device]) -> Iterable[str]:
     values = _by_field(devices)
     for name in dict.fromkeys(re.findall(r"""[.'"?](\w+)""", expression)):
         if name in values:
-            yield f"Their {name} is {listed(list(values[name]), 8)}."
+            yield f"Their {name} is {listed(list(values[name]), 20 if name == 'profile' else 8)}."
     yield from _absent(expression, values)
 
 

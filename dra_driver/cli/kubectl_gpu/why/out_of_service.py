@@ -110,9 +110,30 @@ def _needed(
     # Those in service come first, so that one of the others is picked only if it is needed.
     devices = {name: each for name, each in pool.devices.items() if name not in out}
     devices |= {name: device for name, (_, device) in out.items()}
-    allocator = Allocator(dataclasses.replace(pool, devices=devices), trial.facts.cluster.classes)
+    counters = pool.counters | {
+        (_set_for(gpu, counter_set), name): value
+        for gpu in its_gpus
+        if not gpu.devices
+        for (counter_set, name), value in pool.counters.items()
+    }
+    in_service = dataclasses.replace(pool, devices=devices, counters=counters)
+    allocator = Allocator(in_service, trial.facts.cluster.classes)
     picks = allocator.allocate(trial.wanted, trial.held(node, ignored)) if out else None
-    return next((out[p.device.name][0] for p in picks or [] if p.device.name in out), None)
+    names = (each.device.name for each in picks or [] if each.device.name in out)
+    return next((_part(out[name][0], pool.devices.get(name)) for name in names), None)
+
+
+def _part(gpu: Gpu, device: Device | None) -> Gpu:
+    """Only the device, if others of its GPU lack a taint of it, as after an Xid in a MIG device."""
+    if device is None or not gpu.has_mig_on_demand:
+        return gpu
+    taints = untolerated(device.taints, [])
+    is_of_all = all(taint in each.taints for each in gpu.devices for taint in taints)
+    return dataclasses.replace(gpu, name=gpu.name if is_of_all else device.name, devices=[device])
+
+
+def _set_for(withdrawn: Gpu, counter_set: str) -> str:
+    return f"{counter_set} for {withdrawn.name or withdrawn.uuid}"
 
 
 def _stand_ins(gpu: Gpu, model: list[Gpu]) -> Iterator[Device]:
@@ -127,7 +148,10 @@ def _stand_ins(gpu: Gpu, model: list[Gpu]) -> Iterator[Device]:
                 device,
                 name=device.name.replace(part.name, names[part.name], 1),
                 attributes={name: own.get(name, each) for name, each in device.attributes.items()},
-                consumes_counters=[],
+                consumes_counters=[
+                    replace(use, counter_set=_set_for(gpu, use.counter_set))
+                    for use in device.consumes_counters
+                ],
             )
 
 

@@ -6,13 +6,15 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from dra_driver.cli.kubectl_gpu.why import claims, gates, misfits, out_of_service
+from dra_driver.cli.kubectl_gpu.why import claims, gates, in_the_way, misfits, out_of_service
 from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why
 from dra_driver.cli.kubectl_gpu.why.facts import NO_DEVICES, Facts, Source, limits
 from dra_driver.cli.kubectl_gpu.why.trial import Fit, Ignored, Trial, every_claim, no_claim
 from dra_driver.config import quantity
 from dra_driver.errors import listed, quoted
 from dra_driver.plan.allocation import DRIVER_NAME
+from dra_driver.plan.device_names import parse
+from dra_driver.scheduling import placements
 from dra_driver.scheduling.resources import Choice, ResourceClaim
 from dra_driver.scheduling.room import amount
 
@@ -172,7 +174,8 @@ def _taken(trial: Trial) -> Cause:
     if elsewhere and elsewhere.reason != Why.NodeRuledOut:
         return elsewhere
     wants_whole = any(each.device_class_name == DRIVER_NAME for each in trial.choices)
-    return (_fragmented(trial) or _all_taken(trial)).noting(
+    return (_fragmented(trial) or in_the_way.fragmented(trial) or _all_taken(trial)).noting(
+        in_the_way.claims(trial),
         elsewhere.what if elsewhere else "",
         out_of_service.not_counted(trial),
         trial.facts.node_reported("ConsumableSharesRefused") if wants_whole else "",
@@ -183,9 +186,14 @@ def _all_taken(trial: Trial) -> Cause:
     choices = trial.choices
     holders: Counter[str] = Counter()
     for node in trial.open:
-        names = {d.name for choice in choices for d in trial.allocators[node].selected(choice)}
+        devices = [d for choice in choices for d in trial.allocators[node].selected(choice)]
+        names = {each.name for each in devices}
+        gpus = {parse(each.name).parent for each in devices if placements.is_placed(each)}
         for claim in trial.facts.cluster.claims_on(node):
-            holders[claim.metadata.namespace] += any(each.device in names for each in claim.held)
+            held = (
+                each.device in names or parse(each.device).parent in gpus for each in claim.held
+            )
+            holders[claim.metadata.namespace] += any(held)
     most = [f"{name} ({count})" for name, count in holders.most_common() if count]
     classes = listed(list(dict.fromkeys(each.device_class_name for each in choices)))
     return Cause(

@@ -1,18 +1,25 @@
 """Asks the model of the scheduler where a pod's devices would fit, as things are or could be."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from dra_driver.cli.kubectl_gpu import gpus
 from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why
 from dra_driver.cli.kubectl_gpu.why.facts import Facts, Source
-from dra_driver.plan import device_names
 from dra_driver.plan.allocation import DRIVER_NAME
 from dra_driver.scheduling import holds, node_fit
 from dra_driver.scheduling.allocator import Allocator, Pick
 from dra_driver.scheduling.objects import Node, untolerated
-from dra_driver.scheduling.resources import Choice, DeviceClaim, DeviceClass, ResourceClaim, Result
+from dra_driver.scheduling.resources import (
+    Choice,
+    Device,
+    DeviceClaim,
+    DeviceClass,
+    ResourceClaim,
+    Result,
+)
 from dra_driver.scheduling.room import Room, amount, consumption
 
 Ignored = Callable[[ResourceClaim], bool]
@@ -73,16 +80,20 @@ class Trial:
     def free(self, node: str, choice: Choice, ignored: Ignored = no_claim) -> dict[str, float]:
         """How many of the devices asked for each GPU has room for, with fractions of one."""
         allocator = self.allocators[node]
-        room, free = Room(allocator.pool, self.held(node, ignored)), defaultdict[str, float](float)
-        for device in allocator.selected(choice):
+        room, whole = Room(allocator.pool, self.held(node, ignored)), Counter[str]()
+        fraction = defaultdict[str, float](float)
+        for device in sorted(allocator.selected(choice), key=_memory):
             if room.is_held(device) and not device.allow_multiple_allocations:
                 continue
             amounts = consumption(device, choice.capacity.requests)
             if amounts is not None and not untolerated(device.taints, choice.tolerations):
-                gpu = device_names.parse(device.name).gpu
-                covered = room.times_covered(device, amounts)  # Less for a larger partition.
-                free[gpu] = max(free[gpu], min(free[gpu] + 1, covered))
-        return free
+                gpu = gpus.name_for(device.name, allocator.pool)
+                if (covered := room.times_covered(device, amounts)) >= 1:
+                    whole[gpu] += 1
+                    room.take(device, amounts)  # The next may overlap it.
+                else:
+                    fraction[gpu] = max(fraction[gpu], covered)
+        return {gpu: whole[gpu] + fraction[gpu] for gpu in whole.keys() | fraction.keys()}
 
     def _obstacle(self, node: Node) -> Cause | None:
         pod, name = self.facts.pod, node.metadata.name
@@ -108,6 +119,10 @@ class Trial:
                 f"kubectl patch node {name} --subresource=status --type=merge --patch='{patch}'",
             )
         return None
+
+
+def _memory(device: Device) -> int:
+    return amount(found.value) if (found := device.capacity.get("memory")) else 0
 
 
 def is_ours(device_class: DeviceClass) -> bool:

@@ -5,7 +5,7 @@ import re
 
 from msgspec.structs import replace
 
-from dra_driver.cli.kubectl_gpu.why import claims, gates, misfits, shortage
+from dra_driver.cli.kubectl_gpu.why import claims, gates, mig, misfits, shortage
 from dra_driver.cli.kubectl_gpu.why.causes import Cause, Why, instead, meant
 from dra_driver.cli.kubectl_gpu.why.facts import (
     GPU_RESOURCES,
@@ -99,7 +99,8 @@ def _unserved_resource(facts: Facts) -> Cause | None:
             return gates.no_extended_resources(name).noting(unseen)
         if name not in facts.cluster.classes_by_resource():
             what = f"It asks for {name} through limits, which no DeviceClass offers."
-            return Cause(Why.NoSuchResource, what, instead(name, served, _NO_CLASS)).noting(unseen)
+            fix = mig.unserved(facts, name, served) or instead(name, served, _NO_CLASS)
+            return Cause(Why.NoSuchResource, what, fix).noting(unseen)
     return None
 
 
