@@ -14,9 +14,10 @@ from dra_driver.cli.validate.command import check_file
 from dra_driver.config.config_file import decode_config_file, read_config_file
 from dra_driver.config.documents import parse_documents, read_documents
 from dra_driver.config.node_config import multiple_of
-from dra_driver.config.strict import InvalidConfig
+from dra_driver.config.strict import InvalidConfig, errors_of
 from dra_driver.config.wrappers import only_document
 from tests.harness.chart import CHART, config_file, every, only, render, tool
+from tests.harness.sharing import node_config, sizes
 
 FILES = sorted(Path(__file__).with_name("files").iterdir())
 
@@ -153,7 +154,7 @@ WORDS = [
         "1E",
     ),
     *("1e", "1e9", "1e999", "500m", "Gi", "' 2Gi '", "gpu", "v1", "/", "Pooled", "TimeSliced"),
-    *("Excluded", "Spread", "[{name: a, size: 1Gi}]"),
+    *("Excluded", "Spread", "Dynamic", "Static", "[{name: a, size: 1Gi}]"),
 ]
 KEYS = [
     *("name", "count", "size", "compute", "mode", "maxShare", "multiUser", "resourceName"),
@@ -174,7 +175,8 @@ def spoiled(text, rng):
         value = rng.choice(values)
         line = line[: value.start()] + word + line[value.end() :]
     elif "{" in line:
-        line = line.replace("{", f"{{{key}: {word}, ", 1)
+        # Helm lets a merge override the keys before it, as the manual says.
+        line = re.sub(r"{(<<: \*\w+, )?", rf"\g<0>{key}: {word}, ", line, count=1)
     else:
         line = rng.choice(["", f"{' ' * (len(line) - len(line.lstrip()))}{key}: {word}\n{line}"])
     return "\n".join([*lines[:number], line, *lines[number + 1 :], ""])
@@ -217,6 +219,21 @@ def test_all_agree_on_spoiled_files(tmp_path):
             assert (by_validate.errors, by_chart["errors"]) == (0, []), text
             assert [p.get("name") for p in by_chart["profiles"]] == [p.name for p in profiles]
     assert 100 < accepted < 700
+
+
+def test_all_agree_on_what_goes_with_mig(tmp_path):
+    others = [{}, {"count": 2}, {"size": "1Gi"}, sizes(1), {"mode": "Excluded"}, {"mode": "Pooled"}]
+    modes = ["Dynamic", "Static", "dynamic", True, None]
+    configs = [node_config({"mig": mode} | other) for mode in modes for other in others]
+
+    verdicts = read_by_chart(list(map(json.dumps, configs)), tmp_path)
+
+    for config, by_chart in zip(configs, verdicts, strict=True):
+        errors = errors_of(decode_config_file, config)
+        assert len(by_chart["errors"]) == len(errors), config
+        for error, words in zip(errors, by_chart["errors"], strict=True):
+            assert error.type != "Conflict" or f"{error.sentence} {error.fix}" in words
+    assert sum(not each["errors"] for each in verdicts) == 2 + 2 * len(others)
 
 
 def flags(strategy):

@@ -85,8 +85,8 @@ monitoring:
 logVerbosity: "4"
 # json or text.
 logFormat: json
-# DynamicMIG: true creates MIG devices on demand. NVIDIA's other gates are logged as
-# ignored, as no other feature needs one.
+# DynamicMIG: true creates MIG devices on demand: see docs/mig.md. NVIDIA's other gates are
+# logged as ignored, as no other feature needs one.
 featureGates: {}
 
 image:

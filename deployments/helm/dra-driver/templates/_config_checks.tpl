@@ -78,6 +78,7 @@
 {{- $mode := $profile.mode | default "Isolated" }}
 {{- $sliced := or $profile.count $size $profile.sizes }}
 {{- $limited := has $mode (list "Isolated" "Pooled") }}
+{{- $dynamic := eq (toString $profile.mig) "Dynamic" }}
 {{- range $mistake, $isMade := dict
   "count and size are both set. Keep one." (and $profile.count $size)
   "mode is Excluded. Remove count and size." (and (eq $mode "Excluded") $sliced)
@@ -95,6 +96,8 @@
   "maxShare needs MPS. Use mode Isolated or Pooled." (and $most (not $limited))
   "sizes needs MPS. Use mode Isolated or Pooled." (and $profile.sizes (not $limited))
   "keepTogether needs MPS. Use mode Isolated or Pooled." (and $profile.keepTogether (not $limited))
+  "mig is Dynamic. Remove count and size." (and $dynamic $sliced)
+  "mig is Dynamic. Remove mode." (and $dynamic (eq $mode "Excluded"))
   "maxShare is less than size. Raise it." (and $most (lt (float64 $most) $largest)) }}
   {{- if $isMade }}
   {{- include "dra-driver.refuse" (list $ (print "." $mistake)) }}

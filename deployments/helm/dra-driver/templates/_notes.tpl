@@ -86,7 +86,7 @@ whether migStrategy is .single.
     {{- $change = printf "changes its extended resource from %s to %s." $old.resource $new.resource }}
   {{- end }}
   {{- if and $new (not (deepEqual $old.cuts $new.cuts)) }}
-    {{- $change = trim (printf "%s changes its slices from %s to %s." (empty $change | ternary "" (print $change " It also")) (join " or " $old.cuts) (join " or " $new.cuts)) }}
+    {{- $change = trim (printf "%s changes its slices from %s to %s." (empty $change | ternary "" (print $change " It also")) (join " or " $old.cuts | default "none") (join " or " $new.cuts | default "none")) }}
   {{- end }}
   {{- if $change }}
 
