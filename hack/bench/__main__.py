@@ -18,6 +18,7 @@ _ON_CLUSTER = {"real": "off", "simulated": "on"}  # NVIDIA's server cannot pass 
 _IN_PYTEST = {
     "scale": "tests/load/bench_node.py::test_384_claims",
     "budgets": "tests/load/bench_budgets.py",
+    "mig": "tests/load/bench_mig.py",
     "soak": "tests/load/bench_node.py::test_5000_cycles",
     "top": "tests/load/bench_top.py",
     "burst": "e2e/bench_burst.py",

@@ -50,7 +50,8 @@ def sections(results: Results) -> dict[str, str]:
     found = {"calls": _calls(results)} if {"real", "simulated"} <= results.keys() else {}
     if found and "scale" in results:
         found = {"summary": _summary(results)} | found
-    parts = {"scale": _scale, "budgets": _budgets, "soak": _soak, "top": _top, "burst": _burst}
+    parts = {"scale": _scale, "budgets": _budgets, "mig": _mig}
+    parts |= {"soak": _soak, "top": _top, "burst": _burst}
     for name, paragraphs in parts.items():
         if name in results:
             found[name] = paragraphs(results[name])
@@ -130,6 +131,14 @@ def _budgets(run: dict[str, Any]) -> list[str]:
         f"{run['idle']['Enforce']:.1f}% of a core in `Enforce`, and {run['idle']['Report']:.1f}% "
         "in `Report`.",
         _table(list(run["relief"][0]), [_cells(each) for each in run["relief"]]),
+    ]
+
+
+def _mig(run: dict[str, Any]) -> list[str]:
+    return [
+        f"**MIG devices on demand.** Claims that fit on one H100 together can arrive in "
+        f"{run['orders']} orders.",
+        *(_table(list(run[key][0]), list(map(_cells, run[key]))) for key in ("offers", "calls")),
     ]
 
 
