@@ -92,7 +92,8 @@ class WantedDevices:
                 gpu, mig_devices.describe_on(parent, gpu, layouts[gpu.name]), gpu.name in held
             )
         ]
-        return Offer(described, [mig_devices.counter_set(parent)])
+        has_counters = any("consumesCounters" in device for device in described)
+        return Offer(described, [mig_devices.counter_set(parent)] if has_counters else [])
 
     def _tainted(self, gpu: Gpu, described: list[Json], must_stay: bool = False) -> list[Json]:
         """Without taints it is withdrawn, unless the scheduler needs it to count what is in use."""

@@ -12,7 +12,7 @@ from e2e.harness.manifests import (
     pod_with_claim,
     request,
 )
-from e2e.harness.namespace import FAILED_PREPARE
+from e2e.harness.namespace import FAILED_PREPARE, is_ready
 from e2e.harness.node import failed_calls, set_faults
 from e2e.harness.processes import Mps
 from e2e.harness.waiting import eventually
@@ -88,6 +88,14 @@ def test_force_deleted_pods_run_again_when_applied_again(namespace):
 
     namespace.kubectl("delete", "pods", "--all", "--force", "--grace-period=0")
     namespace.delete("resourceclaim", "replaced")
+    namespace.apply(*manifests)
+
+    def is_forgotten():
+        return any("claim info" in e["message"] for e in namespace.events("Failed", "claim-kept"))
+
+    eventually(lambda: is_ready(namespace.get("pod", "claim-kept")) or is_forgotten(), "a verdict")
+    if is_forgotten():  # A race in the kubelet: see docs/troubleshooting.md.
+        namespace.delete("pod", "claim-kept")
     namespace.run(*manifests)
 
     for name in pods:
