@@ -24,6 +24,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="let the tests marked gpu set compute modes and time slices, and put them back",
     )
+    parser.addoption(
+        "--change-mig",
+        action="store_true",
+        help="let the tests marked gpu change MIG mode and create MIG devices, and undo that",
+    )
 
 
 def pytest_cmdline_main(config):

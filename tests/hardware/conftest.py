@@ -30,14 +30,18 @@ def machine_of(request, profile):
     if is_real and not has_gpus:
         why = "this run hides them: use -m gpu" if is_isolated() else "there is no /dev/nvidiactl"
         pytest.skip(f"needs NVIDIA GPUs, and {why}")
-    may_change = not is_real or request.config.getoption("--change-gpu-settings")
+    allowed = [each for each in plugin.CHANGES if not is_real or request.config.getoption(each)]
+    variables = getattr(request.module, "PLUGIN_VARIABLES", {})
     with tempfile.TemporaryDirectory(dir="/run") as name:
         (directory := Path(name)).chmod(0o755)
         if not is_real:
-            root = build_driver_root(
+            driver = build_driver_root(
                 directory / "driver", gpus=2, profile=profile, memory_limits="dmem", mps_v3=True
-            ).root
-        with closing(Machine(directory, root, may_change)) as machine:
+            )
+            with driver.edit() as state:
+                state.faults.event_sets_hold_gpu = True  # A real driver may.
+            root = driver.root
+        with closing(Machine(directory, root, allowed, variables)) as machine:
             yield machine
 
 
@@ -82,5 +86,5 @@ def gpu(gpus):
 
 @pytest.fixture
 def changes_settings(machine):
-    if not machine.may_change_settings:
+    if plugin.CHANGE_SETTINGS not in machine.allowed:
         pytest.skip("changes a GPU setting: pass --change-gpu-settings")

@@ -71,8 +71,9 @@ class Client:
 
 
 class Machine:
-    def __init__(self, directory, driver_root, may_change_settings):
-        self.may_change_settings = may_change_settings
+    def __init__(self, directory, driver_root, allowed, variables):
+        self.allowed = allowed
+        """Which of plugin.CHANGES."""
         self._directory, self._claims, self._clients = directory, [], []
         self._cgroup = Cgroup.on(Host.detect(), Path(f"dra-hardware-{directory.name}"))
         self._environment = {
@@ -83,6 +84,7 @@ class Machine:
             "KUBELET_PLUGINS_DIRECTORY_PATH": str(directory / "plugins"),
             "MPS_CGROUP_PARENT": str(self._cgroup.path),
             "CONSUMABLE_SHARES": "memory",
+            **variables,
         }
         self._start_plugin()
 
@@ -159,7 +161,7 @@ class Machine:
 
     def _start_plugin(self):
         self._connection, theirs = multiprocessing.Pipe()
-        arguments = map(str, (theirs.fileno(), self._directory, self.may_change_settings))
+        arguments = map(str, (theirs.fileno(), self._directory, *self.allowed))
         with theirs:
             self._plugin = subprocess.Popen(
                 [sys.executable, "-m", plugin.__name__, *arguments],

@@ -7,6 +7,8 @@ import argparse
 import ctypes
 import os
 import sys
+from contextlib import contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -19,12 +21,13 @@ from dra_driver.cli import logs
 from dra_driver.cluster.api import OfflineApi
 from dra_driver.concurrency.queue import WorkQueue
 from dra_driver.errors import PluginError
-from dra_driver.gpus import compute_mode, memory_limits, time_slice, usage
+from dra_driver.gpus import compute_mode, memory_limits, mig, time_slice, usage
 from dra_driver.host.view import under
 from dra_driver.mps import clients, probe
 from dra_driver.plan.allocation import Allocation
 
 SUPERVISION = ("notify", "supervise a claim", "read an MPS log", "probe an MPS daemon")
+CHANGES = CHANGE_SETTINGS, CHANGE_MIG = "--change-gpu-settings", "--change-mig"
 
 
 class ClaimFiles:
@@ -105,20 +108,27 @@ def faults(node):
     return dict(node.health.faults)
 
 
-def reports_xids(node, gpu):
-    """The plugin's NVML child does not tell a GPU that has no events from one that it follows."""
+@contextmanager
+def own_nvml(node, uuid):
+    """A GPU's handle in this process, for what the plugin's NVML child does not tell."""
     driver = node.inventory.current().driver
     pynvml.nvmlLib = ctypes.CDLL(under(driver.root.view, driver.nvml))
     pynvml.nvmlInit()
     try:
-        handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.physical_uuid)
-        event_set = pynvml.nvmlEventSetCreate()
-        pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, event_set)
-        pynvml.nvmlEventSetFree(event_set)
-    except pynvml.NVMLError_NotSupported:
-        return False
+        yield pynvml.nvmlDeviceGetHandleByUUID(uuid)
     finally:
         pynvml.nvmlShutdown()
+
+
+def reports_xids(node, gpu):
+    with own_nvml(node, gpu.physical_uuid) as handle:
+        event_set = pynvml.nvmlEventSetCreate()
+        try:
+            pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, event_set)
+        except pynvml.NVMLError_NotSupported:
+            return False
+        finally:
+            pynvml.nvmlEventSetFree(event_set)
     return True
 
 
@@ -127,19 +137,22 @@ def _daemon(node, claim):
     return node.daemons.named(name)
 
 
-def _refuse_change(*_):
-    raise PluginError("A test tried to change a GPU setting without --change-gpu-settings.")
+def _refuse_without(option, *_):
+    raise PluginError(f"A test tried to change a GPU without {option}.")
 
 
 def _keep_compute_mode(driver, gpu, mode):
     if (present := compute_mode.read(driver, gpu)) not in (None, mode):
-        _refuse_change()
+        _refuse_without(CHANGE_SETTINGS)
     return present is not None
 
 
-def serve(fd, allocations, may_change_settings):
-    if may_change_settings != "True":
-        compute_mode.ensure, time_slice.ensure = _keep_compute_mode, _refuse_change
+def serve(fd, allocations, *allowed):
+    if CHANGE_SETTINGS not in allowed:
+        compute_mode.ensure = _keep_compute_mode
+        time_slice.ensure = partial(_refuse_without, CHANGE_SETTINGS)
+    if CHANGE_MIG not in allowed:
+        mig.set_mode = mig.create = mig.destroy = partial(_refuse_without, CHANGE_MIG)
     parser = argparse.ArgumentParser()
     settings.add_flags(parser)
     logs.configure("text", 0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.hardware import plugin
+from tests.hardware import plugin, plugin_mig
 from tests.harness import configs
 
 SIMULATED_PROFILE = "a100-mig"
@@ -22,3 +22,14 @@ def test_mps_limits_a_client_inside_a_mig_device(machine, idle_devices):
     assert not client.can_allocate(1100)
     assert client.process.pid in machine.ask(plugin.processes_on, device)
     assert device.name not in machine.ask(plugin.faults)
+
+
+def test_an_existing_device_is_in_a_listed_instance_of_a_listed_profile(machine):
+    gpus = [gpu for gpu in machine.ask(plugin_mig.gpus) if gpu.existing]
+    if not gpus:
+        pytest.skip("needs a MIG device")
+    for gpu in gpus:
+        assert gpu.error == ""
+        for device in gpu.existing:
+            assert device.uuid in gpu.instance_at(device.placement).uuids
+            assert device.placement in [each.placement for each in gpu.possible]
