@@ -185,6 +185,14 @@ def test_instances_of_others_are_published_as_they_are_and_never_destroyed(node)
     assert {e.uuid for e in rig.driver.mig_devices(0)} == {theirs.uuid, late.uuid, twin.uuid}
 
 
+def test_a_whole_gpu_is_not_handed_out_under_an_instance_that_no_scan_has_seen(rig):
+    published(rig)
+    rig.driver.create_mig_device(0, "1g.10gb", 5)
+
+    with pytest.raises(Refused, match=f"{SMALL} is in its way"):
+        rig.prepared("gpu-0")
+
+
 def test_an_instance_that_is_held_is_withdrawn_inherited_by_nobody_and_removed_later(rig):
     claim = rig.prepared(SMALL)
     (made,) = rig.driver.mig_devices(0)

@@ -51,5 +51,5 @@ class MigDevices:
         """And that mode is the plugin's to change."""
         if self.instances.inventory.created.read(gpu.uuid) is not None:
             return True
-        is_changed = gpu.can_switch and (gpu.is_on or gpu.is_pending)
-        return is_changed and gpu.name in self.dynamic.gpus(target.hardware)
+        may_be = target.recheck or gpu.is_on or gpu.is_pending  # The last scan may be old.
+        return may_be and gpu.can_switch and gpu.name in self.dynamic.gpus(target.hardware)
