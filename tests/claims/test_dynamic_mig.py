@@ -229,6 +229,22 @@ def test_a_pending_mode_names_the_holder_and_is_withdrawn(rig):
     assert is_whole(rig)
 
 
+def test_a_mode_that_does_not_go_off_is_reported_and_keeps_a_whole_claim_out(rig):
+    claim = rig.prepared(SMALL)
+    hold_gpu(rig, os.getpid())
+
+    rig.plugin.unprepare(claim)
+
+    assert "MIG mode off for gpu-0" in eventually(lambda: problems(rig).get("MIGModePending"))
+    whole = rig.claim("gpu-0")
+    with pytest.raises(Refused, match="stays pending"):
+        rig.plugin.prepare(whole)
+    eventually(lambda: not rig.gpu("gpu-0").mig_change_pending)
+    hold_gpu(rig)
+    rig.plugin.prepare(whole)
+    assert is_whole(rig)
+
+
 def test_an_instance_that_gets_no_compute_instance_is_rolled_back(rig):
     rig.set_faults(compute_instance_refused=True)
 
