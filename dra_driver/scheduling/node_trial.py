@@ -1,6 +1,5 @@
 """Whether a pod would fit on one node without some of its pods, and which sets to try."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
@@ -10,14 +9,13 @@ from dra_driver.concurrency import deadlines
 from dra_driver.plan import device_names
 from dra_driver.scheduling import holds, node_fit, placements
 from dra_driver.scheduling.allocator import Allocator, Pick
+from dra_driver.scheduling.clearings import Clearings, Uids
 from dra_driver.scheduling.cluster import Cluster
 from dra_driver.scheduling.objects import DisruptionBudget, Node, Pod
 from dra_driver.scheduling.resources import Device, ResourceClaim, Result
 
 # A pod that is still there so long after its grace period will not make room soon.
 _STUCK = timedelta(minutes=1)
-
-_Uids = frozenset[str]
 
 
 def cost(victims: Sequence[Pod]) -> tuple[object, ...]:
@@ -113,14 +111,10 @@ class NodeTrial:
 
     def sets_of(self, size: int) -> Iterator[list[Pod]]:
         """The pods in the way of one placement for each device, and others that free something."""
-        for core in self._clearings(size):
+        for core in self.clearings.up_to(size):
             in_the_way = [pod for pod in self.lower if pod.uid in core] if core else []
             groups = [[pod for pod in group if pod.uid not in core] for group in self._alike]
             yield from (in_the_way + rest for rest in _selections(groups, size - len(core)))
-
-    @property
-    def placement_count(self) -> int:
-        return max((sum(map(bool, each)) for each in self._ways), default=0)
 
     def lean_sets(self) -> Iterator[list[Pod]]:
         """Sets of which no pod can be spared: one for each GPU, and one for the node."""
@@ -133,7 +127,7 @@ class NodeTrial:
                 continue
             # It is slow to find that MIG devices fit none of many half-empty GPUs.
             whole = [[p for p in victims if each in gpus[p.uid]] for each in names]
-            whole = sorted(filter(None, whole), key=cost) if self.placement_count else []
+            whole = sorted(filter(None, whole), key=cost) if self.clearings.placement_count else []
             for spared in *whole[::-1], *([p] for p in sorted(victims, key=self._order_of_sparing)):
                 rest = [each for each in victims if not any(each is pod for pod in spared)]
                 if len(rest) < len(victims) and self.fits_without(rest):
@@ -141,37 +135,15 @@ class NodeTrial:
             if self.may_evict(victims) and self.starts_without(victims):
                 yield victims
 
-    def _clearings(self, most: int) -> list[_Uids]:
-        """In an order that does not depend on hashes."""
-        found = [_Uids()]
-        for ways in self._ways:
-            joined = (earlier | way for earlier in found for way in ways)
-            found = list(dict.fromkeys(each for each in joined if len(each) <= most))
-        return found
-
     @cached_property
-    def _ways(self) -> list[list[_Uids]]:
-        """For each device that is wanted, the sets of pods of which one must go.
-
-        Those that take the most pods come first, as they rule out the most.
-        """
+    def clearings(self) -> Clearings:
         overlaps = placements.Overlaps(self._allocator.pool, (claim for claim, _ in self._claims))
         holders = {claim.key: uids for claim, uids in self._claims}
-        movable = {pod.uid for pod in self.lower}
 
-        def in_the_way(device: Device) -> _Uids:
-            claims = overlaps.claims_against(device) if placements.is_placed(device) else ()
-            return _Uids(uid for claim in claims for uid in holders[claim])
+        def in_the_way(device: Device) -> Uids:
+            return Uids(uid for key in overlaps.claims_against(device) for uid in holders[key])
 
-        all_ways = []
-        for request in (each for claim in self._wanted for each in claim.requests):
-            devices = [d for choice in request.choices for d in self._allocator.selected(choice)]
-            ways = [each for each in dict.fromkeys(map(in_the_way, devices)) if each <= movable]
-            count = max(
-                len(ways) if c.allocation_mode == "All" else c.count for c in request.choices
-            )
-            all_ways += [ways] * (min(count, len(ways)) or 1)
-        return sorted(all_ways, key=lambda ways: -min(map(len, ways), default=math.inf))
+        return Clearings(self._wanted, self._allocator, in_the_way, {p.uid for p in self.lower})
 
     @cached_property
     def _alike(self) -> list[list[Pod]]:

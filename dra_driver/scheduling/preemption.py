@@ -17,11 +17,13 @@ from dra_driver.config.opaque import DRIVER_NAME, check_parameters
 from dra_driver.errors import PluginError, quoted
 from dra_driver.scheduling import holds, node_fit
 from dra_driver.scheduling.allocator import Allocator
+from dra_driver.scheduling.clearings import Uids
 from dra_driver.scheduling.cluster import IMPLICIT_RESOURCE, Cluster
 from dra_driver.scheduling.node_trial import NodeTrial, cost
 from dra_driver.scheduling.objects import DisruptionBudget, Node, Pod
 
 _MAX_SETS = 3000
+_MAX_LAST_TRIES = 100
 _MAX_NODES_TO_EMPTY = 10
 _LACK_DEVICES = re.compile(r"(\d+) cannot allocate all claims")
 _TIMED_OUT = "timed out trying to allocate devices"
@@ -167,15 +169,23 @@ def _confirmed_by_the_scheduler(
 
 
 def _fewest(nodes: list[NodeTrial]) -> Preemption | None:
-    most = _MAX_SETS + sum(each.placement_count for each in nodes)
+    placements = sum(each.clearings.placement_count for each in nodes)
+    most = _MAX_SETS + placements
     for size in range(1, max(len(each.lower) for each in nodes) + 1):
         sets = ((node, victims) for node in nodes for victims in node.sets_of(size))
         options = list(sets if size == 1 else itertools.islice(sets, most))
-        if size > 1 and len(options) == most:
+        is_cut_short = size > 1 and len(options) == most
+        if is_cut_short and not placements:
             break
-        for node, victims in sorted(options, key=lambda option: cost(option[1])):
+        options = [
+            (n, pods) for n, pods in options if n.clearings.may_do(Uids(p.uid for p in pods))
+        ]
+        options.sort(key=lambda option: cost(option[1]))
+        for node, victims in options[: _MAX_LAST_TRIES if is_cut_short else None]:
             if node.may_evict(victims) and node.starts_without(victims):
                 return Preemption(node.name, victims)
+        if is_cut_short:
+            break
     return None
 
 

@@ -27,6 +27,13 @@ def test_on_full_nodes_a_3g_takes_the_half_with_three_pods_and_the_lowest_priori
     assert asking(world, "whole") == {f"b2:{place}" for place in SEVEN}
 
 
+def test_of_too_many_sets_for_two_devices_those_that_were_found_are_tried(monkeypatch):
+    monkeypatch.setattr(preemption, "_MAX_SETS", 1)
+    monkeypatch.setattr(preemption, "_few", lambda _: None)
+
+    assert len(asking(filled(*[SEVEN] * 6), "3g", count=2)) == 6
+
+
 def test_a_pod_that_must_stay_or_a_budget_rules_out_the_placements_over_it():
     world = filled(SEVEN)
     world.pods["a0:1g@5"]["spec"]["priority"] = 100

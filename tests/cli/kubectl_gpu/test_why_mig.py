@@ -79,6 +79,8 @@ def test_a_whole_gpu_behind_mig_devices_and_the_reverse():
     told(seen(whole, held=held[:2]), "AllTaken", "team (2)", "these claims", *held[:2])
     told(seen(whole, *offers, held=held), "Fragmented", "a whole GPU", "this claim: team/other-2")
     told(seen(wanting(mig("1g")), held=["gpu-0"]), "AllTaken", "team/other-0 (gpu-0)")
+    given = seen(wanting(mig("4g")), *offers, held=["gpu-0", at("1g@0", 1)])
+    told(given, "Fragmented", "this claim: team/other-1")
 
 
 def test_devices_that_must_share_a_gpu_are_counted_without_their_overlaps():
@@ -91,6 +93,15 @@ def test_devices_that_must_share_a_gpu_are_counted_without_their_overlaps():
     told(seen(wanting(mig("me", count=3)), *offers), "TooLarge", "more than 2")
     told(seen(wanting(request("mig", count=15)), *offers), "TooLarge", "more than 14")
     told(seen(wanting(mig("4g"), mig("7g"), **SAME_GPU), *offers), "TooLarge", "constraint")
+
+
+def test_a_constraint_that_the_scheduler_stumbles_over_is_named_with_a_way_around():
+    def asking(**constraint):
+        wanted = wanting(mig("3g"), mig("4g"), **constraint)
+        return seen(wanted, on_demand(0), on_demand(1), held=[at("1g@0")])
+
+    told(asking(**SAME_GPU), "Unknown", "Under a constraint", "a selector in each request")
+    assert "constraint" not in told(asking(), "Unknown").what
 
 
 def test_a_profile_that_no_gpu_has_is_answered_with_those_that_they_have():

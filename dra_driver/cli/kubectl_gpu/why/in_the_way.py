@@ -16,6 +16,7 @@ from dra_driver.scheduling.resources import MEMORY_SLICE, Choice, Device, Reques
 from dra_driver.scheduling.room import Room, consumption, counter_uses
 
 _MEMORY = "memory"
+_TIE_BREAK = 2**-10
 
 
 def fragmented(trial: Trial) -> Cause | None:
@@ -51,9 +52,9 @@ def fragmented(trial: Trial) -> Cause | None:
 
 def claims(trial: Trial) -> str:
     """A sentence on the node where the fewest stand in the way, if it asks for such devices."""
-    blocking = {node: counts for node in trial.open if (counts := _blocking(trial, node))}
+    blocking = {node: costs for node in trial.open if (costs := _blocking(trial, node))}
 
-    def at_least(node: str) -> int:
+    def at_least(node: str) -> float:
         options = (_placed(trial, node, request.choices) for request in _requests(trial))
         return sum(min((blocking[node][d.name] for d in each), default=0) for each in options)
 
@@ -65,15 +66,19 @@ def claims(trial: Trial) -> str:
     return ""
 
 
-def _blocking(trial: Trial, node: str) -> dict[str, int]:
-    """How many claims are in the way of each device that it could use."""
+def _blocking(trial: Trial, node: str) -> dict[str, float]:
+    """How many claims are in the way of each device that it could use. Large ones count more."""
     if not (devices := _placed(trial, node, trial.choices)):
         return {}
-    overlaps = Overlaps(trial.allocators[node].pool, trial.facts.cluster.claims_on(node))
-    return {each.name: len(overlaps.claims_against(each)) for each in devices}
+    pool, on_node = trial.allocators[node].pool, trial.facts.cluster.claims_on(node)
+    overlaps, weights = Overlaps(pool, on_node), {}
+    for claim in on_node:
+        held = filter(None, (pool.devices.get(each.device) for each in claim.held))
+        weights[claim.key] = 1 + _TIE_BREAK * sum(len(each.memory_slices) for each in held)
+    return {d.name: sum(weights[key] for key in overlaps.claims_against(d)) for d in devices}
 
 
-def _fewest(trial: Trial, node: str, blocking: dict[str, int]) -> list[ResourceClaim]:
+def _fewest(trial: Trial, node: str, blocking: dict[str, float]) -> list[ResourceClaim]:
     """Places the pod where the least is in its way, and then puts back each claim that it can."""
     pool, cluster = trial.allocators[node].pool, trial.facts.cluster
     room = Room(pool, trial.held(node, no_claim))

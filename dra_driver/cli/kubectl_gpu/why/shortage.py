@@ -120,6 +120,15 @@ def _not_short(trial: Trial, free: Fit) -> Cause:
         return Cause(Why.Unknown, what, fix)
     # Any other objection of a node that the pod may use is to its CPU, volumes and the like.
     if [each for each in facts.objections if not _RULED_OUT.search(each)] == [NO_DEVICES]:
+        is_constrained = any(claim.constraints for claim in trial.wanted)
+        if is_constrained and any(placements.is_placed(each.device) for each in free.picks):
+            return Cause(
+                Why.Unknown,
+                f"{what} Under a constraint, the scheduler of 1.34 overlooks a GPU's MIG devices "
+                "once it has tried another GPU that has room for only some of them.",
+                "Ask again in a moment. If it stays so, replace the constraint with a selector in "
+                "each request, on the parentUUID or index of a GPU that has room.",
+            )
         return Cause(
             Why.Unknown,
             what,
