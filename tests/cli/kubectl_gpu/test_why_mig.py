@@ -68,6 +68,7 @@ def test_free_memory_in_the_wrong_places_is_fragments_and_the_fewest_claims_are_
 
 def test_what_is_left_beside_seven_small_devices_or_a_taken_engine_is_no_fragment():
     told(seen(wanting(mig("1g")), held=map(at, SEVEN)), "AllTaken", "this claim", "team (7)")
+    told(seen(wanting(mig("1gx2")), held=map(at, SEVEN[1:])), "AllTaken")
     given = seen(wanting(mig("me")), held=[at("1g@0"), at("me@3")])
     told(given, "AllTaken", f"this claim: team/other-1 ({at('me@3')}).")
 
