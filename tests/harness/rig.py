@@ -67,7 +67,7 @@ class Rig:
         self.plugin.kill()
         self.wipe()
         self.driver.clear_memory_limits()
-        self.driver.reload()
+        self.driver.reload(keep_preset=True)
         with self.driver.edit() as state:
             for gpu in state.gpus:
                 gpu.compute_mode, gpu.time_slice = ComputeMode.DEFAULT, 0
