@@ -118,7 +118,9 @@ class App:
             Controller("send events", parts.events.send_next, [parts.events.on_waiting]),
             Controller("follow uevents", rescans.follow_uevents, timeout=_FOREVER),
             Controller("scan GPUs", rescans.reconcile, [rescans.on_uevent], interval=1),
-            Controller("follow MIG devices", rescans.follow_created, interval=1),
+            Controller(
+                "follow MIG devices", rescans.follow_created, [parts.records.on_change], interval=1
+            ),
             Controller("follow Xids", health.follow_xids, interval=0, timeout=_FOREVER),
             Controller("check GPU health", health.check, hardware_changes, interval=2),
             Controller("refresh CDI files", specs.reconcile, interval=1),

@@ -75,9 +75,6 @@ class Parts:
         self.host, lock = Host.detect(), LockFile(directory / "lock")
         driver_root = driver_root or _driver_root(settings, self.host)
         self.inventory = inventory = Inventory(driver_root, directory / "mig")
-        self.health = Health(
-            inventory, directory / "xids", lock, settings.additional_xids_to_ignore
-        )
         cgroup = Cgroup.on(self.host, settings.mps_cgroup_parent)
         self.daemons = daemons = Daemons(directory / "daemons", cgroup)
         self.specs = SpecFiles(settings.cdi_root)
@@ -94,6 +91,8 @@ class Parts:
         self.dynamic_mig = dynamic = DynamicMig(
             config, settings.dynamic_mig, self.own_node.last_labels, records
         )
+        xids = settings.additional_xids_to_ignore
+        self.health = Health(inventory, directory / "xids", lock, xids, dynamic.may_apply)
         self.mig_instances = instances = MigInstances(inventory, records)
         self.pod_limits = pod_limits = PodLimits(directory / "limits", self.host)
         by_source = dict[str, list[Problem]]

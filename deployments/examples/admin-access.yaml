@@ -1,5 +1,6 @@
 # A monitoring pod that sees every GPU of a node, whoever uses them, and changes nothing.
 # For GPUs that are cut into slices, add a request with the class of their profile.
+# Do not use it on nodes with dynamic MIG: see the limits in docs/mig.md.
 # Kubernetes allows this only in a namespace with a label:
 #
 #   kubectl label namespace default resource.kubernetes.io/admin-access=true

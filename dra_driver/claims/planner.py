@@ -12,7 +12,7 @@ from dra_driver.errors import PluginError, quoted
 from dra_driver.gpus.inventory import Hardware, Inventory
 from dra_driver.plan import device_names, mistakes
 from dra_driver.plan.allocation import ClaimRef, is_uid
-from dra_driver.plan.claim import NodeInfo, missing_device, our_results, plan_claim
+from dra_driver.plan.claim import DeviceMissing, NodeInfo, missing_device, our_results, plan_claim
 from dra_driver.plan.model import ClaimPlan, Record
 from dra_driver.state.dynamic_mig import DynamicMig
 from dra_driver.state.published_layouts import PublishedLayouts
@@ -44,6 +44,10 @@ class Planner:
             return _with_cdi_names(self.fetch(claim, timeout=0), known.plan)
         except ApiUnavailable:
             return known.plan
+        except DeviceMissing:  # After a reboot, a driver may list no profile until MIG mode is on.
+            if any(each.partition for each in known.plan.held) and self.is_still_allocated(known):
+                return known.plan
+            raise
 
     def fetch(self, claim: ClaimRef, timeout: float) -> ClaimPlan:
         allocation = self.reader.fetch(claim, timeout)

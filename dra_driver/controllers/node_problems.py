@@ -76,7 +76,8 @@ class ClusterProblems:
         if advertised and not self._are_excluded(advertised):
             yield device_plugin.conflict(advertised)
         # Only a name that a DeviceClass of ours has keeps a pod from anything.
-        stale = [n for n in amounts if n not in advertised and n in {"nvidia.com/gpu", *ours}]
+        ours |= {"nvidia.com/gpu", *self._mig_resources()}
+        stale = [name for name in amounts if name not in advertised and name in ours]
         if stale and parse_version(facts.kubelet_version) < _FIRST_TO_IGNORE_ZERO:
             gone = dict.fromkeys(stale)
             patch = json.dumps({"status": {"capacity": gone, "allocatable": gone}})
@@ -87,6 +88,13 @@ class ClusterProblems:
                 "Once that plugin has been gone for 5 minutes, run: kubectl patch node "
                 f"{self._own_node.name} --subresource=status --type=merge --patch='{patch}'",
             )
+
+    def _mig_resources(self) -> Iterator[str]:
+        """Those that migStrategy: mixed would serve here."""
+        hardware = self._device_plugins.inventory.known()
+        for gpu in hardware.mig.values() if hardware else ():
+            for each in gpu.existing + gpu.possible if gpu.is_on or gpu.can_switch else ():
+                yield f"nvidia.com/mig-{each.profile.replace('+', '.')}"
 
     def _are_excluded(self, resources: list[str]) -> bool:
         try:

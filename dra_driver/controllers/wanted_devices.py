@@ -67,7 +67,7 @@ class WantedDevices:
         except DriverUnavailable:
             return {}, {}, []
         dynamic, unmet = self.status.dynamic_mig.gpus(hardware), []
-        if dynamic and not self.features.has_counters:
+        if self.status.dynamic_mig.wanted(hardware) and not self.features.has_counters:
             dynamic, unmet = {}, [_WITHOUT_COUNTERS]
         return self.status.dynamic_mig.to_publish(hardware, dynamic), dynamic, unmet
 

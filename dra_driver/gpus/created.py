@@ -36,28 +36,36 @@ class _File(msgspec.Struct, rename="camel"):
 class CreatedInstances:
     """By the GPU's UUID. Whoever writes holds the GPU's lock."""
 
-    def __init__(self, directory: Path | None) -> None:
+    def __init__(self, directory: Path) -> None:
         self._directory = directory
 
     def read(self, uuid: str) -> list[Created] | None:
         """None if the plugin has nothing to undo there. Instances do not outlast the driver."""
-        if self._directory and (content := files.read_if_present(self._directory / uuid)):
-            with contextlib.suppress(msgspec.DecodeError):
-                file = msgspec.json.decode(content, type=_File)
-                return file.instances if file.driver_run == driver_run() else None
-        return None
+        file = self._decode(uuid)
+        return file.instances if file and file.driver_run == driver_run() else None
 
     def all(self) -> dict[str, list[Created]]:
-        uuids = (
-            files.names_in(self._directory) if self._directory and self._directory.exists() else ()
-        )
-        return {uuid: found for uuid in uuids if (found := self.read(uuid)) is not None}
+        return {uuid: found for uuid in self._uuids() if (found := self.read(uuid)) is not None}
+
+    def damaged(self) -> list[Path]:
+        """An empty file is not: a power cut leaves one, and ends the instances too."""
+        paths = (self._path(uuid) for uuid in self._uuids() if not self._decode(uuid))
+        return [path for path in paths if files.read_if_present(path)]
 
     def write(self, uuid: str, instances: list[Created]) -> None:
-        assert self._directory
         content = msgspec.json.encode(_File(driver_run(), instances))
-        files.write_atomically(self._directory / uuid, content, mode=0o600, durable=False)
+        files.write_atomically(self._path(uuid), content, mode=0o600, durable=False)
 
     def remove(self, uuid: str) -> None:
-        assert self._directory
-        files.remove(self._directory / uuid, durable=False)
+        files.remove(self._path(uuid), durable=False)
+
+    def _decode(self, uuid: str) -> _File | None:
+        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+            return msgspec.json.decode(files.read_bytes(self._path(uuid)), type=_File)
+        return None
+
+    def _uuids(self) -> set[str]:
+        return files.names_in(self._directory) if self._directory.exists() else set()
+
+    def _path(self, uuid: str) -> Path:
+        return self._directory / uuid

@@ -103,6 +103,8 @@ class MigGpu:
     instances: list[GpuInstance] = field(default_factory=list)
     error: str = ""
     """Why NVML lists neither of the last two."""
+    is_changed: bool = False
+    """The plugin has something to undo on it."""
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ whether they have, so there a count that rises while the plugin runs is saved li
 import contextlib
 import math
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -20,7 +20,7 @@ import structlog
 from dra_driver.concurrency.signals import Signal
 from dra_driver.gpus import nvml
 from dra_driver.gpus.driver import DriverUnavailable, driver_run
-from dra_driver.gpus.gpu import Gpu
+from dra_driver.gpus.gpu import Gpu, MigGpu
 from dra_driver.gpus.inventory import Hardware, Inventory
 from dra_driver.gpus.listing import physical_uuids
 from dra_driver.host import files
@@ -72,8 +72,15 @@ class _SavedXid(msgspec.Struct, frozen=True, rename="camel"):
 
 class Health:
     def __init__(
-        self, inventory: Inventory, directory: Path, lock: LockFile, ignored_xids: Collection[int]
+        self,
+        inventory: Inventory,
+        directory: Path,
+        lock: LockFile,
+        ignored_xids: Collection[int],
+        dynamic: Callable[[Hardware], Collection[str]] = lambda _: (),
     ) -> None:
+        """`dynamic` names the GPUs whose MIG devices are created on demand."""
+        self._dynamic = dynamic
         self.faults: Mapping[str, Fault] = {}
         """By GPU name, as last checked."""
         self.has_checked = False
@@ -104,10 +111,10 @@ class Health:
             hardware = self._with_returned_gpus(self._inventory.last_seen())
             nvml.follow_xids_of(each.uuid for each in hardware.cards.values())
             readings = _read_vitals(hardware)
-            for gpu in _subjects(hardware):
+            for gpu in self._subjects(hardware):
                 self._save_new_ecc_errors(gpu, readings[gpu.physical_uuid])
             with_xid = {*files.names_in(self._directory), *self._unsaved}
-            gpus = _subjects(hardware, with_xid)
+            gpus = self._subjects(hardware, with_xid)
             found = [
                 self._check_gpu(g, readings[g.physical_uuid], _key(g) in with_xid) for g in gpus
             ]
@@ -119,7 +126,7 @@ class Health:
     def look(self) -> None:
         """Like check(), for `status` and `doctor`: it changes no saved Xid."""
         hardware = self._inventory.last_seen()
-        gpus = _subjects(
+        gpus = self._subjects(
             hardware, files.names_in(self._directory) if self._directory.exists() else ()
         )
         readings, found = _read_vitals(hardware), []
@@ -128,6 +135,20 @@ class Health:
             xid = saved.xid if saved and saved.driver_run == driver_run() else None
             found.append(self._fault_from(gpu, readings[gpu.physical_uuid], xid))
         self.faults = self._by_name(gpus, found)
+
+    def _subjects(self, hardware: Hardware, with_xid: Collection[str] = ()) -> list[Gpu]:
+        """The devices that exist, the GPUs that the plugin cuts, and their places with an Xid."""
+        found = {_key(gpu): gpu for gpu in hardware.gpus.values()}
+        for gpu in self._cut(hardware):
+            found.setdefault(gpu.uuid, gpu.whole)
+        for gpu in hardware.mig.values() if with_xid else ():
+            places = {_key(each): each for each in gpu.partitions.values()}
+            found = {key: places[key] for key in with_xid if key in places} | found
+        return list(found.values())
+
+    def _cut(self, hardware: Hardware) -> list[MigGpu]:
+        names = self._dynamic(hardware)
+        return [gpu for gpu in hardware.mig.values() if gpu.is_changed or gpu.name in names]
 
     def _own_fault(self, gpu: Gpu) -> Fault | None:
         return next((fault for each, fault in self._faulty if each.name == gpu.name), None)
@@ -219,10 +240,18 @@ class Health:
         if xid.number == _CONTAINED_ECC_ERROR:
             self._contained_at[xid.physical_uuid] = time.time()
         hardware = self._inventory.known()
-        known = _subjects(hardware) if hardware else []
+        known = self._subjects(hardware) if hardware else []
         on_gpu = [gpu for gpu in known if gpu.physical_uuid == xid.physical_uuid]
         inside = [gpu for gpu in on_gpu if gpu.mig and gpu.mig.gpu_instance == xid.gpu_instance]
-        affected = {_key(gpu): gpu.name for gpu in inside or on_gpu if inside or not gpu.is_dynamic}
+        is_of_all = xid.gpu_instance is None
+        whole = [gpu for gpu in on_gpu if not gpu.mig or (is_of_all and not gpu.is_dynamic)]
+        places = [
+            place
+            for parent in (self._cut(hardware) if hardware else ())
+            for gpu in inside
+            if (place := parent.partitions.get(gpu.name))
+        ]
+        affected = {_key(gpu): gpu.name for gpu in (inside + places or whole)}
         # No GPU is known while scans fail, which a fatal Xid can cause.
         for uuid, name in affected.items() if on_gpu else [(xid.physical_uuid,) * 2]:
             log.warning("Xid", device=name, xid=xid.number, fatal=is_fatal)
@@ -264,20 +293,8 @@ def _key(gpu: Gpu) -> str:
     return f"{gpu.physical_uuid}.{gpu.mig.label}" if gpu.mig and gpu.is_dynamic else gpu.uuid
 
 
-def _subjects(hardware: Hardware, with_xid: Collection[str] = ()) -> list[Gpu]:
-    """The devices that exist, GPUs in MIG mode, and instances that have left an Xid behind."""
-    found = dict(hardware.gpus)
-    for gpu in hardware.mig.values():
-        found.setdefault(gpu.name, gpu.whole)
-        for name, each in gpu.partitions.items() if with_xid else ():
-            if _key(each) in with_xid:
-                found.setdefault(name, each)
-    return list(found.values())
-
-
 def _concerns(faulty: Gpu, gpu: Gpu) -> bool:
-    """A MIG device that was made by hand has all its faults under its own name."""
-    is_by_hand = any(each.mig and not each.is_dynamic for each in (faulty, gpu))
-    if is_by_hand or faulty.physical_uuid != gpu.physical_uuid:
+    """The fault of a MIG device that was made by hand is under its UUID, and is its own alone."""
+    if faulty.physical_uuid != gpu.physical_uuid or (faulty.mig and not faulty.is_dynamic):
         return False
     return not (faulty.mig and gpu.mig) or faulty.mig.placement.overlaps(gpu.mig.placement)

@@ -57,7 +57,8 @@ class Failure:
 
 
 class Inventory:
-    def __init__(self, root: DriverRoot, created: Path | None = None) -> None:
+    def __init__(self, root: DriverRoot, created: Path = Path("/nonexistent")) -> None:
+        """`created` lists the MIG instances that are ours. By default none is."""
         self.root, self.created = root, CreatedInstances(created)
         self.on_change = Signal()
         self.driver: Driver | None = None

@@ -35,7 +35,7 @@ def read_gpus(
     for index, each in enumerate(listed):
         if each.mig:
             uuid = each.mig.uuid
-            cards[index] = _completed(each.mig, earlier.get(uuid, []) + later.get(uuid, []))
+            cards[index] = _completed(each.mig, earlier.get(uuid), later.get(uuid))
         elif each.gpu:
             cards[index] = _with_topology(each.gpu)
         elif each.is_lost and index in kept:
@@ -46,9 +46,9 @@ def read_gpus(
 
 
 def read_gpu(driver: Driver, created: CreatedInstances, gpu: MigGpu) -> MigGpu:
-    earlier = created.read(gpu.uuid) or []
+    earlier = created.read(gpu.uuid)
     found = nvml.call(driver, f"read {gpu.name}", MigGpu, "mig_gpu", gpu.uuid, gpu.whole.index)
-    return _completed(found, earlier + (created.read(gpu.uuid) or []))
+    return _completed(found, earlier, created.read(gpu.uuid))
 
 
 def physical_uuids(driver: Driver) -> list[str | None]:
@@ -56,8 +56,9 @@ def physical_uuids(driver: Driver) -> list[str | None]:
     return nvml.call(driver, "count the GPUs", list[str | None], "uuids")
 
 
-def _completed(gpu: MigGpu, created: list[Created]) -> MigGpu:
-    """`created` is from before and after the reading, as an instance may come or go during it."""
+def _completed(gpu: MigGpu, earlier: list[Created] | None, later: list[Created] | None) -> MigGpu:
+    """Both lists count, as an instance may have come or gone during the reading."""
+    created = (earlier or []) + (later or [])
     instances = [
         replace(each, is_ours=any(entry.is_of(each) for entry in created)) for each in gpu.instances
     ]
@@ -75,7 +76,8 @@ def _completed(gpu: MigGpu, created: list[Created]) -> MigGpu:
         else each
         for each in gpu.existing
     ]
-    return replace(gpu, whole=_with_topology(gpu.whole), instances=instances, existing=existing)
+    whole, is_changed = _with_topology(gpu.whole), later is not None
+    return replace(gpu, whole=whole, instances=instances, existing=existing, is_changed=is_changed)
 
 
 def _with_topology(gpu: Gpu) -> Gpu:

@@ -6,7 +6,7 @@ import psutil
 
 from dra_driver.errors import PluginError, listed, quoted
 from dra_driver.gpus import nvml, usage
-from dra_driver.gpus.driver import Driver
+from dra_driver.gpus.driver import Driver, DriverUnavailable
 from dra_driver.gpus.gpu import Gpu, MigGpu, Placement
 from dra_driver.host import processes
 
@@ -30,8 +30,9 @@ def pending_change(driver: Driver, gpu: MigGpu) -> ModePending:
     return ModePending(
         f"MIG mode is about to go {'off' if gpu.is_on else 'on'} for {gpu.name}, but the change is "
         f"pending. {holders(driver, gpu)}",
-        'Stop what holds it, and run "dra-driver pause", "nvidia-smi --gpu-reset --id '
-        f'{gpu.uuid}" and "dra-driver resume" on the node, or reboot it.',
+        'Drain the node, stop what holds the GPU, and run "dra-driver pause", '
+        '"nvidia-smi --gpu-reset --id '
+        f'{gpu.uuid}" and "dra-driver resume" there. Or reboot it.',
     )
 
 
@@ -44,9 +45,11 @@ def destroy(driver: Driver, gpu: MigGpu, placement: Placement) -> None:
     name = gpu.name_at(placement)
     try:
         nvml.call(driver, f"destroy {name}", None, "destroy_instance", gpu.uuid, tuple(placement))
+    except DriverUnavailable:
+        raise
     except PluginError as error:
         devices = [each for each in gpu.devices if each.name == name]
-        if type(error) is PluginError and (pids := _pids_on(driver, devices)):
+        if pids := _pids_on(driver, devices):
             raise PluginError(f"{error.cause} It is held by {_named(pids)}.", "End that.") from None
         raise
 

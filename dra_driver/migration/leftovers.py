@@ -93,6 +93,7 @@ class Leftovers:
         """Such as an undrained pod of the device plugin, or another stack's MPS server."""
         driver, claimed = self.nvidia.inventory.last_seen().driver, self._claimed()
         free = [g for g in self._offered("whole", "consumable", "slices") if g.name not in claimed]
+        free = [gpu for gpu in free if not gpu.is_dynamic]  # Such a one is not offered.
         busy = {gpu.name: pids for gpu in free if (pids := _foreign_pids(driver, gpu))}
         for name in sorted(busy.keys() - (self._claimed() if busy else set())):
             yield Problem(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dra_driver.config.node_config import NodeConfig, Profile
+from dra_driver.errors import PluginError
 from dra_driver.gpus.gpu import Gpu, MigGpu, Placement
 from dra_driver.gpus.inventory import Hardware
 from dra_driver.plan.mig_order import in_order
@@ -30,6 +31,13 @@ class DynamicMig:
             if self._asks(self.config.profile_for(_as_profiles_see_it(gpu), labels))
         ]
 
+    def may_apply(self, hardware: Hardware) -> set[str]:
+        """The names of the GPUs that are wanted, or may turn out to be."""
+        try:
+            return {gpu.name for gpu in self.wanted(hardware)}
+        except PluginError:
+            return set(hardware.mig)
+
     def gpus(self, hardware: Hardware) -> dict[str, MigGpu]:
         """Those that are wanted and able. One whose slices are in use keeps them."""
         able = [g for g in self.wanted(hardware) if g.possible and (g.is_on or g.can_switch)]
@@ -48,7 +56,9 @@ class DynamicMig:
                 for each in gpu.instances
                 if not (each.is_ours and gpu.name_at(each.placement) in names)
             ]
-            found = [each for each in found if each.name != gpu.name] + list(_free(gpu, taken))
+            is_stuck_on = gpu.is_on and gpu.is_changed and gpu.name not in cut
+            free = [g for g in _free(gpu, taken) if g.mig or not is_stuck_on]
+            found = [each for each in found if each.name != gpu.name] + free
         return {gpu.name: gpu for gpu in sorted(found, key=lambda gpu: gpu.minor)}
 
     def to_prepare(self, hardware: Hardware) -> Mapping[str, Gpu]:

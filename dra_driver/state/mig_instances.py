@@ -13,6 +13,7 @@ import structlog
 from dra_driver.errors import PluginError
 from dra_driver.gpus import mig, nvml
 from dra_driver.gpus.created import Created
+from dra_driver.gpus.driver import DriverUnavailable
 from dra_driver.gpus.gpu import GpuInstance, MigGpu, Placement
 from dra_driver.gpus.inventory import Inventory
 from dra_driver.host import processes
@@ -40,20 +41,13 @@ class MigInstances:
         gpu = self._make_room(
             gpu, name, placement, keeping=there if there and there.is_ours else None
         )
-        self._note(gpu, Created(placement, processes.now()))
         gpu = self._switch(gpu, True)
         if gpu.name_at(placement) != name:
             raise DeviceMissing(
                 f"The claim was allocated {name}, which the GPU, now {gpu.name}, does not have.",
                 _RESCHEDULE,
             )
-        mig.create(self.inventory.last_seen().driver, gpu, placement)
-        gpu = self._read(gpu)
-        made = gpu.instance_at(placement)
-        if not (made and (uuid := min(made.uuids, default="")).startswith("MIG-")):
-            raise PluginError(f"NVML created {name}, but does not list it.", see_doctor=True)
-        self._note(gpu, Created(placement, processes.now(), made.id, uuid))
-        log.info("Created a MIG device", device=name, uuid=uuid)
+        self._create(gpu, placement)
 
     def ensure_whole(self, gpu: MigGpu) -> None:
         self._switch(self._make_room(self._read(gpu), gpu.name, None), False)
@@ -74,9 +68,9 @@ class MigInstances:
             if self._is_unclaimed(gpu, each, leaving):
                 try:
                     gpu = self._destroy(gpu, each)
+                except DriverUnavailable:  # It would fail for the others too.
+                    raise
                 except PluginError as error:
-                    if type(error) is not PluginError:  # The driver would fail for the others too.
-                        raise
                     failures.append(error)
         is_awaited = any(
             device.partition and device.parent == gpu.name
@@ -97,7 +91,6 @@ class MigInstances:
 
     def list_profiles(self, gpu: MigGpu) -> None:
         """For a driver that lists them only in MIG mode. The inventory keeps them afterwards."""
-        self.inventory.created.write(gpu.uuid, self.inventory.created.read(gpu.uuid) or [])
         try:
             self._switch(self._read(gpu), True)
         finally:
@@ -129,6 +122,8 @@ class MigInstances:
         if gpu.is_on == is_on and not gpu.is_pending:
             return gpu
         if gpu.can_switch:
+            if self.inventory.created.read(gpu.uuid) is None:  # So that the change is tidied up.
+                self.inventory.created.write(gpu.uuid, [])
             mig.set_mode(driver, gpu, is_on)
             log.info("Set MIG mode", device=gpu.name, on=is_on)
             return self._read(gpu)
@@ -139,6 +134,25 @@ class MigInstances:
             "the operator changes that.",
             _RESCHEDULE,
         )
+
+    def _create(self, gpu: MigGpu, placement: Placement) -> None:
+        name, began = gpu.name_at(placement), processes.now()
+        self._note(gpu, placement, Created(placement, began))
+        try:
+            mig.create(self.inventory.last_seen().driver, gpu, placement)
+        except DriverUnavailable:
+            raise
+        except PluginError:
+            # NVML has answered, so whatever appears there from now on is not ours.
+            half = self._read(gpu).instance_at(placement)
+            entry = Created(placement, began, half.id) if half and not half.uuids else None
+            self._note(gpu, placement, entry)
+            raise
+        made = self._read(gpu).instance_at(placement)
+        if not (made and (uuid := min(made.uuids, default="")).startswith("MIG-")):
+            raise PluginError(f"NVML created {name}, but does not list it.", see_doctor=True)
+        self._note(gpu, placement, Created(placement, began, made.id, uuid))
+        log.info("Created a MIG device", device=name, uuid=uuid)
 
     def _destroy(self, gpu: MigGpu, instance: GpuInstance) -> MigGpu:
         mig.destroy(self.inventory.last_seen().driver, gpu, instance.placement)
@@ -157,10 +171,10 @@ class MigInstances:
         entries = self.inventory.created.read(gpu.uuid) or []
         return any(each.placement == placement and not each.uuid for each in entries)
 
-    def _note(self, gpu: MigGpu, entry: Created) -> None:
+    def _note(self, gpu: MigGpu, placement: Placement, entry: Created | None) -> None:
         entries = self.inventory.created.read(gpu.uuid) or []
-        others = [each for each in entries if each.placement != entry.placement]
-        self.inventory.created.write(gpu.uuid, [*others, entry])
+        others = [each for each in entries if each.placement != placement]
+        self.inventory.created.write(gpu.uuid, [*others, entry] if entry else others)
 
     def _read(self, gpu: MigGpu) -> MigGpu:
         if (gpu := self.inventory.rescan_gpu(gpu)).error:
@@ -172,4 +186,4 @@ class MigInstances:
 
 def _may_be_under_way(entry: Created) -> bool:
     """NVML's process can finish a call after the plugin that made it has died or given up."""
-    return not entry.uuid and processes.now() - entry.uptime < nvml.SLOW_TIMEOUT
+    return entry.gpu_instance is None and processes.now() - entry.uptime < nvml.SLOW_TIMEOUT

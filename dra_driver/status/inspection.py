@@ -80,6 +80,12 @@ class Inspection:
     def mig(self) -> Iterator[Problem]:
         """Of the GPUs whose MIG devices are to be created on demand."""
         hardware = self.inventory.last_seen()
+        for path in self.inventory.created.damaged():
+            yield Problem(
+                "MIGDeviceNotRemoved",
+                f"{path} is damaged, so the MIG devices on that GPU count as made by hand.",
+                "Destroy them with nvidia-smi once their claims are gone, and delete the file.",
+            )
         for gpu in self.dynamic_mig.wanted(hardware):
             if gpu.is_pending:
                 yield Problem.of("MIGModePending", mig.pending_change(hardware.driver, gpu))

@@ -62,6 +62,12 @@ def hold_gpu(rig, *pids, mig_uuid=""):
         state.foreign_processes = [ForeignProcess(0, pid, 1, mig_uuid) for pid in pids]
 
 
+def assert_spares_one_made_by_hand_in_its_place(rig):
+    theirs = rig.driver.create_mig_device(0, "1g.10gb", 5)
+    rig.plugin.unprepare(rig.prepared(MEDIUM))
+    assert rig.driver.mig_devices(0) == [theirs]
+
+
 def test_devices_and_counters_have_nvidias_names_and_do_not_change_with_claims(rig):
     devices = published(rig)
     name, total = counters(rig)
@@ -227,6 +233,8 @@ def test_a_pending_mode_names_the_holder_and_is_withdrawn(rig):
 
     assert all(f'" (pid {pid})' in str(error.value) for pid in (agent.pid, os.getpid()))
     assert is_whole(rig)
+    hold_gpu(rig)
+    assert_spares_one_made_by_hand_in_its_place(rig)
 
 
 def test_a_mode_that_does_not_go_off_is_reported_and_keeps_a_whole_claim_out(rig):
@@ -236,6 +244,7 @@ def test_a_mode_that_does_not_go_off_is_reported_and_keeps_a_whole_claim_out(rig
     rig.plugin.unprepare(claim)
 
     assert "MIG mode off for gpu-0" in eventually(lambda: problems(rig).get("MIGModePending"))
+    eventually(lambda: len(published(rig)) == 25 and "gpu-0" not in published(rig))
     whole = rig.claim("gpu-0")
     with pytest.raises(Refused, match="stays pending"):
         rig.plugin.prepare(whole)
@@ -243,6 +252,7 @@ def test_a_mode_that_does_not_go_off_is_reported_and_keeps_a_whole_claim_out(rig
     hold_gpu(rig)
     rig.plugin.prepare(whole)
     assert is_whole(rig)
+    eventually(lambda: "gpu-0" in published(rig))
 
 
 def test_an_instance_that_gets_no_compute_instance_is_rolled_back(rig):
@@ -252,6 +262,22 @@ def test_an_instance_that_gets_no_compute_instance_is_rolled_back(rig):
         rig.prepared(SMALL)
 
     assert is_whole(rig)
+    rig.set_faults(compute_instance_refused=False)
+    assert_spares_one_made_by_hand_in_its_place(rig)
+
+
+def test_nothing_from_before_a_reboot_is_ours_and_a_damaged_list_is_reported(rig):
+    """A real driver may give the same UUID to an instance that mig-parted makes at boot."""
+    claim = rig.prepared(SMALL)
+    (file,) = (rig.state / "mig").iterdir()
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"driverRun": "an earlier one"}))
+
+    rig.plugin.unprepare(claim)
+
+    assert rig.instances() == {SMALL}
+    file.write_text("{")
+    rig.restart()
+    assert "is damaged" in eventually(lambda: problems(rig).get("MIGDeviceNotRemoved"))
 
 
 def test_a_destruction_that_hangs_holds_up_no_other_gpu(node):
@@ -284,12 +310,19 @@ def test_an_xid_taints_what_shares_its_memory_and_outlasts_the_instance(rig):
     assert readiness(rig, spared) == ("True", "Prepared")
 
     rig.plugin.unprepare(broken)
+    rig.driver.create_mig_device(0, "1g.10gb", 5)
+    theirs = rig.driver.create_mig_device(0, "4g.40gb", 0)
     rig.restart()
-    eventually(lambda: rig.plugin.log("Following Xids") and rig.plugin.log("is unhealthy"))
-    assert taints(rig) == dict.fromkeys(OVER_SMALL, "xid=95")
+    eventually(lambda: rig.plugin.log("Following Xids") and taints(rig) == {SMALL: "xid=95"})
+
+    rig.driver.raise_xid(theirs.uuid, 120)
+    eventually(lambda: len(taints(rig)) == 2)
+    rig.driver.destroy_mig_device(theirs.uuid)
+    rig.restart()
+    eventually(lambda: rig.plugin.log("Following Xids") and taints(rig).get(MEDIUM) == "xid=120")
 
     rig.driver.raise_xid(rig.gpu("gpu-0").uuid, 119)
-    eventually(lambda: len(taints(rig)) == 26)
+    eventually(lambda: taints(rig).keys() == published(rig).keys())
     eventually(lambda: readiness(rig, spared) == ("False", "GPUUnhealthy"))
 
 
@@ -302,6 +335,8 @@ def test_what_a_driver_may_do_otherwise(node):
     eventually(lambda: len(published(rig)) == 26 and is_whole(rig))
 
     claim = rig.prepared("gpu-0-mig-1g10gb-me-20-5", mig_mps(50))
+    rig.power_off()
+    rig.start().prepare(claim)
     assert rig.container(claim).can_allocate(64)
     rig.plugin.unprepare(claim)
 

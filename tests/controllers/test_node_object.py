@@ -38,8 +38,12 @@ def test_a_device_plugin_is_a_problem_and_so_is_the_zero_that_it_leaves(make_rig
     patch = json.loads(saved.split("'")[-2])
     assert patch["status"]["capacity"] == {"nvidia.com/gpu": None}
 
-    advertise(rig, {"nvidia.com/mig-1g.5gb": "0"} | network_card)  # No class has that name.
+    advertise(rig, {"nvidia.com/mig-1g.5gb": "0"} | network_card)  # No device has that name.
     eventually(lambda: not problems(rig))
+
+    rig.driver.create_mig_device(0, "1g.5gb", 0)
+    rig.restart()
+    eventually(lambda: "nvidia.com/mig-1g.5gb" in problems(rig).get("StaleExtendedResource", ""))
 
 
 def test_an_old_kubelet_is_a_problem_and_a_gpu_taint_is_until_a_pod_tolerates_it(make_rig):

@@ -260,7 +260,9 @@ def test_without_taints_in_the_cluster_a_broken_gpu_is_withdrawn(bench):
         to_publish=lambda gpus, *_: (dict.fromkeys(gpus, WHOLE), []),
         profile_of=lambda _: Profile(),
     )
-    static = SimpleNamespace(gpus=lambda _: {}, to_publish=lambda hardware, _: hardware.gpus)
+    static = SimpleNamespace(
+        gpus=lambda _: {}, wanted=lambda _: [], to_publish=lambda hardware, _: hardware.gpus
+    )
     status = NodeStatus("node", bench.inventory, bench.health, None, None, None, None, static)
     features = SimpleNamespace(has_taints=False, usable_shares=lambda asked, _: (asked, []))
     bench.hear(119)

@@ -49,8 +49,8 @@ def mig(inventory: Inventory, dynamic_mig: DynamicMig) -> Finding:
             "there. Reboot if the change stays pending. Or give them mig: Static in a profile.",
         )
     if wanted:
-        return ok(f"devices are created on demand on {', '.join(gpu.name for gpu in wanted)}")
-    return ok("no devices are created on demand" if hardware.mig else "no GPU has MIG")
+        return ok(f"dynamic MIG is switched on for {', '.join(gpu.name for gpu in wanted)}")
+    return ok("dynamic MIG is off" if hardware.mig else "no GPU has MIG")
 
 
 def mps_programs(inventory: Inventory) -> Finding:

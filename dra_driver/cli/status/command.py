@@ -28,7 +28,7 @@ def _as_text(status: Status) -> Iterator[str]:
     if reasons := sorted({f"{use.enforced_by}: {use.why}" for use in uses if use.why}):
         yield from ["", *(f"Enforced by {reason}" for reason in reasons)]
     if dynamic := [g.name for g in status.gpus if g.mig == "Dynamic" and g.uuid.startswith("GPU-")]:
-        yield from ["", f"MIG devices are created on demand on {', '.join(dynamic)}."]
+        yield from ["", f"Dynamic MIG is switched on for {', '.join(dynamic)}."]
     if not status.claims:
         yield from ["", "No claim is prepared."]
     if status.problems:

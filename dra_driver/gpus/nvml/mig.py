@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import pynvml
 
@@ -28,20 +29,10 @@ def label(profile: str, profile_id: int, start: int) -> str:
 def partitions(gpu: object, uuid: str) -> list[dict[str, Any]]:
     """Each profile at each of its placements. A driver may list none while MIG mode is off."""
     if not _known_profiles.get(uuid):
-        ask, count = (
-            pynvml.nvmlDeviceGetGpuInstanceProfileInfo,
-            pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT,
-        )
-        _known_profiles[uuid] = [
-            _partition(uuid, profile, place.start, place.size)
-            for profile in _profiles(lambda index: ask(gpu, index), count)
-            for place in _listed(
-                pynvml.nvmlDeviceGetGpuInstancePossiblePlacements,
-                pynvml.c_nvmlGpuInstancePlacement_t,
-                gpu,
-                profile.id,
-            )
-        ]
+        ask = partial(pynvml.nvmlDeviceGetGpuInstanceProfileInfo, gpu)
+        profiles = _supported(ask, range(pynvml.NVML_GPU_INSTANCE_PROFILE_COUNT))
+        placed = _supported(partial(_partitions_of, gpu, uuid), profiles)
+        _known_profiles[uuid] = [each for of_profile in placed for each in of_profile]
     return _known_profiles[uuid]
 
 
@@ -85,6 +76,12 @@ def destroy_instance(uuid: str, placement: Placement) -> None:
         for each in _compute_instances(instance):
             pynvml.nvmlComputeInstanceDestroy(each)
         pynvml.nvmlGpuInstanceDestroy(instance)
+
+
+def _partitions_of(gpu: object, uuid: str, profile: Any) -> list[dict[str, Any]]:
+    ask = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements
+    places = _listed(ask, pynvml.c_nvmlGpuInstancePlacement_t, gpu, profile.id)
+    return [_partition(uuid, profile, each.start, each.size) for each in places]
 
 
 def _partition(parent_uuid: str, profile: Any, start: int, size: int) -> dict[str, Any]:
@@ -140,14 +137,14 @@ def _compute_profiles(instance: object) -> Iterator[Any]:
     ask = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo
     shared = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
     count = pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT
-    return _profiles(lambda index: ask(instance, index, shared), count)
+    return _supported(lambda index: ask(instance, index, shared), range(count))
 
 
-def _profiles(ask: Callable[[int], Any], count: int) -> Iterator[Any]:
-    """They are asked for by index. Every other call takes their `id`, which differs from it."""
-    for index in range(count):
+def _supported(ask: Callable[[Any], Any], profiles: Iterable[Any]) -> Iterator[Any]:
+    """Profiles are asked for by index. Every other call takes their `id`, which differs from it."""
+    for profile in profiles:
         try:
-            yield ask(index)
+            yield ask(profile)
         except pynvml.NVMLError as error:
             if error.value not in _NO_SUCH_PROFILE:
                 raise

@@ -1,7 +1,5 @@
 """`kubectl gpu cordon` and `uncordon`. e2e/real has a plugin without the gate DRADeviceTaints."""
 
-from functools import partial
-
 import pytest
 
 from dra_driver.scheduling import cordons
@@ -26,8 +24,6 @@ def test_a_cordon_taints_a_gpu_or_mig_device_through_a_reboot_until_it_is_lifted
     assert gpu(api, "cordon", node, MIG[0]).code == 0
     assert taints(rig) == dict.fromkeys(["gpu-0", MIG[0]], "cordoned=")
 
-    # As if mig-parted ran at boot.
-    rig.driver.reload = partial(rig.driver.reload, keep_preset=True)
     rig.power_off()
     for each in api.slices(node):  # As the kubelet does when it starts.
         api.call("DELETE", f"/apis/resource.k8s.io/v1/resourceslices/{each['metadata']['name']}")
