@@ -28,7 +28,7 @@ def terminate(
         return v3.terminate(daemon, pids, timeout)
     commands = [f"terminate_client {servers[pid]:d} {pid:d}" for pid in pids]
     # Each command ends with its result code. 0 also proves that the pid still was that client.
-    codes = [line for line in control.send(daemon, commands, timeout) if line.isdecimal()]
+    codes = [line for line in control.ask(daemon, commands, timeout) if line.isdecimal()]
     if len(codes) != len(pids):
         return set()
     return {pid for pid, code in zip(pids, codes, strict=True) if code == "0"}

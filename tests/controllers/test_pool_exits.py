@@ -2,7 +2,9 @@
 
 import os
 import signal
+from types import SimpleNamespace
 
+from dra_driver.mps import clients, control
 from tests.harness.container import is_evicted
 from tests.harness.sharing import configure, node_config, slice_of
 from tests.harness.waiting import eventually
@@ -20,17 +22,17 @@ def pool_with(rig, pods):
 def test_a_deleted_pods_work_is_stopped_only_at_the_end_of_its_grace_period(make_rig):
     rig = make_rig(gpus=2)
     patient, hurried, forced, neighbour = pods = pool_with(rig, 4)
-    clients = {pod: pod.hold(100, "--busy", "--linger") for pod in pods}
+    running = {pod: pod.hold(100, "--busy", "--linger") for pod in pods}
 
     for pod, seconds in ((patient, 3600), (hurried, 3600), (hurried, 2), (forced, 0)):
         pod.delete(seconds)
 
     eventually(lambda: len(rig.plugin.log(STOPPED)) == 2)
     stopped = {pid for line in rig.plugin.log(STOPPED) for pid in line["pids"]}
-    assert stopped == {clients[hurried].pid, clients[forced].pid}
+    assert stopped == {running[hurried].pid, running[forced].pid}
     for pod in (hurried, forced):
-        clients[pod].kill()
-        clients[pod].wait(15)
+        running[pod].kill()
+        running[pod].wait(15)
     assert neighbour.hold(100).poll() is None
 
 
@@ -48,6 +50,14 @@ def test_a_pod_that_is_gone_before_the_plugin_looks_has_its_work_stopped(make_ri
 
     eventually(lambda: len(rig.plugin.log(STOPPED)) == 2)
     assert {pid for line in rig.plugin.log(STOPPED) for pid in line["pids"]} == set(pids[:2])
+
+
+def test_a_request_to_stop_a_client_is_sent_again_if_the_daemon_drops_it(monkeypatch):
+    """It does while it serves another, such as the request for another pod."""
+    replies = [[], ["0", "100.0"]]
+    monkeypatch.setattr(control, "send", lambda *_: replies.pop(0))
+
+    assert clients.terminate(SimpleNamespace(is_v3=lambda: False), [7], {7: 5}, 5) == {7}
 
 
 def test_evicting_a_busy_client_leaves_the_pool_working(make_rig):
