@@ -18,8 +18,8 @@ kind-test: setup ## Run the end-to-end tests for kind
 	$(BIN)/python -m hack.with_kind $(BIN)/pytest e2e/kind
 
 # Each suite in two halves, side by side, as the tests mostly wait. Each prints when it has finished.
-UNIT_HALF := tests/claims tests/controllers tests/mps
-E2E_HALF := $(patsubst %,e2e/simulated/test_%.py,budgets guides sharing upgrade workloads)
+UNIT_HALF := tests/claims tests/controllers
+E2E_HALF := e2e/real $(patsubst %,e2e/simulated/test_%.py,budgets guides sharing upgrade workloads)
 HALVES := e2e-half e2e-rest unit-half unit-rest
 .PHONY: $(HALVES)
 unit-half: UNIT = $(UNIT_HALF)

@@ -81,6 +81,7 @@ def test_each_claim_on_a_gpu_has_its_own_series_until_it_is_unprepared(make_rig)
         eventually(lambda: by_claim("mps_queued_clients") == [0, 0])
         without_series = {
             "nvidia_dra_node_problems": ("gauge", set()),
+            "nvidia_dra_mig_devices": ("gauge", set()),
             "nvidia_dra_claim_memory_enforced": ("gauge", set()),  # The mode is Report.
             "nvidia_dra_claim_evictions_total": ("counter", set()),
         }
