@@ -88,12 +88,12 @@ class Parts:
         self.layouts = layouts = PublishedLayouts(
             config, shares, self.own_node.labels, records, history, modes
         )
+        self.mig_instances = instances = MigInstances(inventory, records)
         self.dynamic_mig = dynamic = DynamicMig(
-            config, settings.dynamic_mig, self.own_node.last_labels, records
+            config, settings.dynamic_mig, self.own_node.last_labels, records, instances.stuck_on
         )
         xids = settings.additional_xids_to_ignore
         self.health = Health(inventory, directory / "xids", lock, xids, dynamic.may_apply)
-        self.mig_instances = instances = MigInstances(inventory, records)
         self.pod_limits = pod_limits = PodLimits(directory / "limits", self.host)
         by_source = dict[str, list[Problem]]
         self.saved_pods = SavedFile(directory / "pods.json", dict[str, Pod])

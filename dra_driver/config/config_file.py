@@ -55,10 +55,13 @@ def decode_config_file(document: object) -> OperatorConfig:
 
 
 def _in_its_wrappers(config: OperatorConfig, found: wrappers.Found) -> OperatorConfig:
-    path, content, _, outer = found
+    path, content, _, outer, misspelt = found
     given = [*outer, *mig_strategy.given_in(content, path, MIG_STRATEGY)]
     strategy = mig_strategy.chosen(given)
     findings = [*under(path, config.findings), *mig_strategy.warnings_about(given)]
+    for key in misspelt:
+        cause = "is an unknown field and is ignored, so the file has no config."
+        findings.append(Finding((*path, key), cause, "Correct it.", "Warning"))
     if content is None and not strategy:
         cause = "is empty, so no GPU is cut into slices or excluded."
         findings.append(Finding(path, cause, type="Warning"))

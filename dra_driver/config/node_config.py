@@ -234,7 +234,12 @@ def _profile_errors(profile: Profile) -> Iterator[Finding]:
         (profile.max_share is not None and lacks_mps, "maxShare", "needs MPS.", use_mps),
         (sizes and lacks_mps, "sizes", "needs MPS.", use_mps),
         (together and lacks_mps, "keepTogether", "needs MPS.", use_mps),
-        (profile.mig == "Dynamic" and is_sliced, "mig", "is Dynamic.", "Remove count and size."),
+        (
+            profile.mig == "Dynamic" and is_sliced,
+            "mig",
+            "is Dynamic.",
+            "Remove count, size and sizes.",
+        ),
         (profile.mig == "Dynamic" and mode == "Excluded", "mig", "is Dynamic.", "Remove mode."),
         (_exceeds_max_share(profile), "maxShare", "is less than size.", "Raise it."),
     ]

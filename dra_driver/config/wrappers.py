@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dra_driver.config import mig_strategy
 from dra_driver.config.documents import at, parse_documents
 from dra_driver.config.findings import FieldPath, Finding
-from dra_driver.config.strict import InvalidConfig, InvalidFields, choose_from
+from dra_driver.config.strict import InvalidConfig, InvalidFields, choose_from, is_typo_of
 from dra_driver.errors import quoted
 
 USE_NODE_LABELS = "For nodes that differ, write a NodeConfig whose profiles select by nodeLabels."
@@ -28,6 +28,8 @@ class Found(NamedTuple):
     is_used: bool = True
     mig_strategies: Sequence[mig_strategy.Given] = ()
     """Those of the values around it, from the outside in."""
+    misspelt: Sequence[str] = ()
+    """Keys of values with no config that look like those of one."""
 
 
 def is_device_plugin_config(document: object) -> bool:
@@ -68,7 +70,10 @@ def _find(document: object, path: FieldPath) -> Iterator[Found]:
     elif key := _entries_key(document):
         yield from _find_entries(document, key, path)
     elif strategies:  # Values with no config.
-        yield Found(path, None, mig_strategies=strategies)
+        meant = (*_CONFIG_KEYS, "config", "devicePlugin")
+        keys = map(str, document if isinstance(document, dict) else ())
+        misspelt = [k for k in keys if k not in meant and any(is_typo_of(k, m) for m in meant)]
+        yield Found(path, None, mig_strategies=strategies, misspelt=misspelt)
     else:
         yield Found(path, document or None)
 

@@ -84,7 +84,8 @@ class ClusterProblems:
             yield Problem(
                 "StaleExtendedResource",
                 f"A device plugin left {', '.join(stale)} in the Node's status with the amount 0, "
-                "so no pod that has it in its limits is scheduled here.",
+                "so no pod that has it in its limits is scheduled here, even if a DeviceClass has "
+                "that name.",
                 "Once that plugin has been gone for 5 minutes, run: kubectl patch node "
                 f"{self._own_node.name} --subresource=status --type=merge --patch='{patch}'",
             )

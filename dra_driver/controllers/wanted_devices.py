@@ -1,6 +1,6 @@
 """The devices that the node should have in its ResourceSlices now."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -12,6 +12,7 @@ from dra_driver.concurrency.waiting import wait_until
 from dra_driver.errors import PluginError
 from dra_driver.gpus.driver import DriverUnavailable
 from dra_driver.gpus.gpu import Gpu, MigGpu
+from dra_driver.gpus.inventory import Hardware
 from dra_driver.plan.allocation import DRIVER_NAME
 from dra_driver.plan.layout import Layout
 from dra_driver.problems import Problem, Problems
@@ -69,7 +70,23 @@ class WantedDevices:
         dynamic, unmet = self.status.dynamic_mig.gpus(hardware), []
         if self.status.dynamic_mig.wanted(hardware) and not self.features.has_counters:
             dynamic, unmet = {}, [_WITHOUT_COUNTERS]
+        unmet += self._unable(hardware)
         return self.status.dynamic_mig.to_publish(hardware, dynamic), dynamic, unmet
+
+    def _unable(self, hardware: Hardware) -> Iterator[Problem]:
+        """The gate is for whichever GPUs are able. A profile means all that it selects."""
+        if names := [
+            name
+            for name, gpu in hardware.gpus.items()
+            if not (gpu.mig or (name in hardware.mig and hardware.mig[name].can_switch))
+            and self.layouts.profile_of(gpu).mig == "Dynamic"
+        ]:
+            yield Problem(
+                "ConfigIgnored",
+                f"The config's mig: Dynamic has no effect on {', '.join(names)}, where MIG is "
+                "missing or its mode is off.",
+                'Select other GPUs, or turn the mode on as "dra-driver doctor" says.',
+            )
 
     def _offer(self, gpu: Gpu, layout: Layout) -> Offer:
         if layout.needs_counters and not self.features.has_counters:

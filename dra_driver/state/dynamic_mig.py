@@ -1,6 +1,6 @@
 """On which GPUs MIG devices are created on demand, and which devices a node then has."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from dra_driver.config.node_config import NodeConfig, Profile
@@ -19,6 +19,7 @@ class DynamicMig:
     """The feature gate DynamicMIG."""
     node_labels: Callable[[], Mapping[str, str]]
     records: Records
+    stuck_on: Collection[str] = ()
 
     def wanted(self, hardware: Hardware) -> list[MigGpu]:
         """By the config. Raises PluginError if labels decide, and the Node has not been seen."""
@@ -56,8 +57,9 @@ class DynamicMig:
                 for each in gpu.instances
                 if not (each.is_ours and gpu.name_at(each.placement) in names)
             ]
-            is_stuck_on = gpu.is_on and gpu.is_changed and gpu.name not in cut
-            free = [g for g in _free(gpu, taken) if g.mig or not is_stuck_on]
+            # Also under later claims, or preemption would evict them for the whole GPU in vain.
+            has_failed = gpu.uuid in self.stuck_on or (gpu.is_changed and gpu.name not in cut)
+            free = [g for g in _free(gpu, taken) if g.mig or not (gpu.is_on and has_failed)]
             found = [each for each in found if each.name != gpu.name] + free
         return {gpu.name: gpu for gpu in sorted(found, key=lambda gpu: gpu.minor)}
 

@@ -6,7 +6,7 @@ no record names, is ever destroyed.
 """
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import structlog
 
@@ -31,6 +31,8 @@ class MigInstances:
 
     inventory: Inventory
     records: Records
+    stuck_on: set[str] = field(default_factory=set)
+    """The UUIDs of the GPUs whose MIG mode has not been off since a change of it failed."""
 
     def ensure(self, gpu: MigGpu, name: str, placement: Placement) -> None:
         """If somebody else has made that very instance, it is used as it is and stays theirs."""
@@ -119,12 +121,18 @@ class MigInstances:
 
     def _switch(self, gpu: MigGpu, is_on: bool) -> MigGpu:
         driver = self.inventory.last_seen().driver
+        if not gpu.is_on:
+            self.stuck_on.discard(gpu.uuid)
         if gpu.is_on == is_on and not gpu.is_pending:
             return gpu
         if gpu.can_switch:
             if self.inventory.created.read(gpu.uuid) is None:  # So that the change is tidied up.
                 self.inventory.created.write(gpu.uuid, [])
-            mig.set_mode(driver, gpu, is_on)
+            try:
+                mig.set_mode(driver, gpu, is_on)
+            except mig.ModePending:
+                self.stuck_on.add(gpu.uuid)
+                raise
             log.info("Set MIG mode", device=gpu.name, on=is_on)
             return self._read(gpu)
         if gpu.is_pending:

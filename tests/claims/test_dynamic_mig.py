@@ -245,6 +245,14 @@ def test_a_mode_that_does_not_go_off_is_reported_and_keeps_a_whole_claim_out(rig
 
     assert "MIG mode off for gpu-0" in eventually(lambda: problems(rig).get("MIGModePending"))
     eventually(lambda: len(published(rig)) == 25 and "gpu-0" not in published(rig))
+    later = rig.prepared(MEDIUM)
+    theirs = rig.driver.create_mig_device(0, "1g.10gb", 5)  # Only to see a later publication.
+    rig.plugin.prepare(later)
+    eventually(lambda: len(published(rig)) == 20)
+    rig.driver.destroy_mig_device(theirs.uuid)
+    rig.plugin.prepare(later)
+    eventually(lambda: len(published(rig)) == 25)
+    rig.plugin.unprepare(later)
     whole = rig.claim("gpu-0")
     with pytest.raises(Refused, match="stays pending"):
         rig.plugin.prepare(whole)
@@ -364,6 +372,14 @@ def test_on_ampere_the_mode_is_the_operators(node):
     with pytest.raises(Refused, match="about to go off for gpu-0, but the change is pending"):
         rig.prepared("gpu-0-mig-1g5gb-19-5")
     eventually(lambda: "MIGModePending" in problems(rig))
+
+
+def test_a_profile_that_can_do_nothing_is_reported(node):
+    rig = node("t4")
+    configure(rig, node_config({"mig": "Dynamic"}))
+    rig.start()
+
+    assert "no effect on gpu-0" in eventually(lambda: problems(rig).get("ConfigIgnored"))
 
 
 def test_a_profile_chooses_the_gpus_and_slices_in_use_stay(node):

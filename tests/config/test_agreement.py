@@ -254,6 +254,7 @@ MIG_STRATEGIES = [
     ),
     (f"devicePlugin: {{config: {{data: {{a: '{flags('mixed')}'}}}}}}", "mixed", None),
     ("migStrategy: mixed", "mixed", None),
+    ("{migStrategy: mixed, profles: [{count: 2}]}", "mixed", "profles"),
     ("{migStrategy: mixed, config: {name: '', map: {}}}", "mixed", None),
     (f"{{migStrategy: single, config: {{map: {{a: '{flags('mixed')}'}}}}}}", "single", None),
     (f"{{migStrategy: mixd, config: {{{flags('single')}}}}}", "single", "migStrategy"),

@@ -96,7 +96,7 @@
   "maxShare needs MPS. Use mode Isolated or Pooled." (and $most (not $limited))
   "sizes needs MPS. Use mode Isolated or Pooled." (and $profile.sizes (not $limited))
   "keepTogether needs MPS. Use mode Isolated or Pooled." (and $profile.keepTogether (not $limited))
-  "mig is Dynamic. Remove count and size." (and $dynamic $sliced)
+  "mig is Dynamic. Remove count, size and sizes." (and $dynamic $sliced)
   "mig is Dynamic. Remove mode." (and $dynamic (eq $mode "Excluded"))
   "maxShare is less than size. Raise it." (and $most (lt (float64 $most) $largest)) }}
   {{- if $isMade }}

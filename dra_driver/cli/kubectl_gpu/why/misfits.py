@@ -112,7 +112,7 @@ def _empty_class(trial: Trial, name: str) -> Cause:
     )
     if mig.is_its_class(device_class := trial.facts.cluster.classes[name]):
         return mig.empty_class(trial.facts, device_class, cause)
-    return cause.noting(trial.facts.node_reported(*_NOT_SLICED, mig.NOT_REMOVED))
+    return cause.noting(trial.facts.node_reported(*_NOT_SLICED, mig.NOT_REMOVED, "MIGModePending"))
 
 
 def _of_capacity(choice: Choice, devices: Sequence[Device]) -> Cause:

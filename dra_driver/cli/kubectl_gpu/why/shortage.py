@@ -187,7 +187,9 @@ def _taken(trial: Trial) -> Cause:
         in_the_way.claims(trial),
         elsewhere.what if elsewhere else "",
         out_of_service.not_counted(trial),
-        trial.facts.node_reported("ConsumableSharesRefused") if wants_whole else "",
+        trial.facts.node_reported("ConsumableSharesRefused", "MIGModePending")
+        if wants_whole
+        else "",
     )
 
 
