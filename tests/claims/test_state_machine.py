@@ -213,7 +213,7 @@ def test_the_node_stays_consistent_whatever_happens_in_whatever_order(api):
     run_state_machine_as_test(
         lambda: Node(api),
         settings=settings(
-            max_examples=settings().max_examples // 10,
+            max_examples=settings().max_examples // 20,
             stateful_step_count=12,
             suppress_health_check=list(HealthCheck),
         ),

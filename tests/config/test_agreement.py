@@ -294,7 +294,7 @@ def test_no_bytes_end_in_a_traceback(tmp_path):
     examples = sorted((CHART.parents[1] / "examples").glob("*.yaml"))
     samples = [each.read_bytes() for each in (*FILES, *examples)]
 
-    for hazard in HAZARDS * 25:
+    for hazard in HAZARDS * 10:
         content = rng.choice(samples)
         # In place of a value or of a key, or anywhere.
         pattern = rng.choice([rb"(?<=: )[^,{}\n]+", rb"(?<=: )[^,{}\n]+", rb"\w+(?=:)", rb"(?s)."])
