@@ -198,8 +198,11 @@ def test_no_xid_is_missed_across_a_rescan_a_restart_or_the_loss_of_another_gpu(b
     assert bench.hears(0, 1)
     assert bench.has_event()
 
+    (child,) = map(psutil.Process, nvml.pids())
+    child.suspend()  # On a GPU the two happen at once.
     bench.edit(1, lost=True)
     bench.raise_xid(1, 79)
+    child.resume()
     assert bench.hears(1, 79)
     for xid in (2, 3, 4):
         bench.raise_xid(0, xid)
